@@ -20,6 +20,7 @@ from . import (
     _native,
     _tensors,
 )
+from ._arguments import natural
 from ._batches import Batches
 from ._files import saving
 from ._paths import Path, parse_path
@@ -117,13 +118,12 @@ class Array(_native.ArrayBase):
     ) -> Batches[Any]:
         """Gives what `read` would for each of `index_batches`, and reads `prefetch` more ahead."""
         self._field(self._rows(slice(0)), None, part, device)
-        is_whole = part is None and device is None
+        whole = [self] if part is None and device is None else []
 
-        def start(indices: Any, ring: _native.Ring) -> Pending[Any] | _native.Ahead:
-            ahead = is_whole and _native.read_ahead([self], indices, ring, True)
-            return ahead or self._start(indices, None, part, device, stream, ring)
+        def start(indices: Any, ring: _native.Ring) -> Pending[Any]:
+            return self._start(indices, None, part, device, stream, ring)
 
-        return Batches(start, index_batches, prefetch)
+        return Batches(index_batches, natural("prefetch", prefetch), whole, True, start)
 
     def write(self, indices: Any, rows: Any, stream: Any = None) -> None:
         """Overwrites rows in every copy, as `array[indices] = rows` would in NumPy.

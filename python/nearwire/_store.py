@@ -188,13 +188,13 @@ class Store:
     ) -> Batches[tuple[Any, ...]]:
         """Gives what `read` would for each of `index_batches`, and reads `prefetch` more ahead."""
         self._fields(names, slice(0), None, part, device)
-        names, is_whole = list(names), part is None and device is None
+        names = list(names)
+        whole = [self[name] for name in names] if part is None and device is None else []
 
-        def start(indices: Any, ring: _native.Ring) -> Pending[tuple[Any, ...]] | _native.Ahead:
-            ahead = is_whole and _native.read_ahead([self[n] for n in names], indices, ring, False)
-            return ahead or self._start(names, indices, None, part, device, stream, ring)
+        def start(indices: Any, ring: _native.Ring) -> Pending[tuple[Any, ...]]:
+            return self._start(names, indices, None, part, device, stream, ring)
 
-        return Batches(start, index_batches, prefetch)
+        return Batches(index_batches, natural("prefetch", prefetch), whole, False, start)
 
     def barrier(self) -> None:
         """Waits for every rank. Writes made before it are seen after it.

@@ -35,6 +35,20 @@ pub(crate) fn blocking<T: Send>(
     }
 }
 
+/// As [`blocking`], but a call that `is_prompt` keeps the GIL. Another thread that took it could
+/// hold it for milliseconds.
+#[inline]
+pub(crate) fn blocking_unless<T: Send>(
+    is_prompt: bool,
+    py: Python<'_>,
+    call: impl FnOnce() -> Result<T> + Send,
+) -> PyResult<T> {
+    match is_prompt && !log::has_records() {
+        true => call().map_err(raise),
+        false => blocking(py, call),
+    }
+}
+
 /// Makes a collective call even if this rank's arguments are wrong, so that every rank raises.
 pub(crate) fn collective<A: Send, T: Send>(
     py: Python<'_>,

@@ -2,6 +2,7 @@
 
 mod anchors;
 mod array;
+mod batches;
 mod blocking;
 mod cli;
 mod dlpack;
@@ -31,6 +32,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<array::ArrayBase>()?;
     module.add_class::<array::Handle>()?;
+    module.add_class::<batches::BatchesBase>()?;
     module.add_class::<drop_in::DropInBase>()?;
     module.add_class::<engine::Engine>()?;
     module.add_class::<engine::Region>()?;
@@ -42,7 +44,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<ring::Ring>()?;
     module.add_class::<store::Store>()?;
     module.add_class::<topology::Topology>()?;
-    module.add_class::<whole::Ahead>()?;
     module.add_function(wrap_pyfunction!(cli::run_cli, module)?)?;
     module.add_function(wrap_pyfunction!(dlpack::describe_dlpack, module)?)?;
     module.add_function(wrap_pyfunction!(gpu::default_gpu, module)?)?;
@@ -58,7 +59,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(store::finish_traces, module)?)?;
     module.add_function(wrap_pyfunction!(store::trace_wait, module)?)?;
     module.add_function(wrap_pyfunction!(store::wait_for_closing_stores, module)?)?;
-    module.add_function(wrap_pyfunction!(whole::read_ahead, module)?)?;
     module.add_function(wrap_pyfunction!(whole::read_whole, module)?)?;
     // The module is private, so the stub need not repeat this list.
     module.delattr("__all__")

@@ -1,12 +1,12 @@
 //! Reads of any kind, as `nearwire._reading` plans them, and transfers in the background.
 
 use nearwire::Error;
-use nearwire::raw::{self, Answer, Destination, Due, Field, Job};
+use nearwire::raw::{self, Answer, Destination, Due, Field, Job, Rows};
 use numpy::PyArray1;
 use pyo3::prelude::*;
 
 use crate::array::Handle;
-use crate::blocking::{blocking, duration};
+use crate::blocking::{blocking, blocking_unless, duration};
 use crate::errors::raise;
 use crate::memory::PyMemory;
 use crate::ring::Ring;
@@ -59,8 +59,17 @@ pub(crate) fn read_async(
         ring.get().offer(&mut fields);
     }
     let due = ring.as_ref().map_or(Due::Soon, |_| Due::Later);
-    let job = blocking(py, || raw::read_async(fields, rows, due))?;
-    Ok(Transfer(Work::Rows(job, ring)))
+    Ok(Transfer(Work::Rows(start(py, fields, rows, due)?, ring)))
+}
+
+pub(crate) fn start(
+    py: Python<'_>,
+    fields: Vec<Field>,
+    rows: Rows<'static>,
+    due: Due,
+) -> PyResult<Job<Vec<Answer>>> {
+    let is_prompt = (fields.first()).is_some_and(|field| field.array.has_workers());
+    blocking_unless(is_prompt, py, || raw::read_async(fields, rows, due))
 }
 
 /// A transfer in the background.
@@ -99,7 +108,8 @@ pub(crate) fn wait<T: Clone + Send>(
     seconds: Option<f64>,
 ) -> PyResult<T> {
     let timeout = seconds.map(duration).transpose()?;
-    let outcome = blocking(py, || job.wait(timeout))?.unwrap_or_else(|| {
+    let outcome = blocking_unless(job.is_done(), py, || job.wait(timeout))?;
+    let outcome = outcome.unwrap_or_else(|| {
         let waited = seconds.unwrap_or(f64::INFINITY);
         Err(Error::Timeout {
             rank: None,

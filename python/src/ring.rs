@@ -13,19 +13,15 @@ pub(crate) struct Ring {
     buffers: Mutex<Vec<Vec<Memory>>>,
 }
 
-#[pymethods]
 impl Ring {
     /// Keeps up to `size` buffers for each field.
-    #[new]
-    fn new(size: usize) -> Self {
+    pub fn new(size: usize) -> Self {
         Self {
             size,
             buffers: Mutex::default(),
         }
     }
-}
 
-impl Ring {
     /// Gives each field that would take new memory the largest free buffer instead.
     pub fn offer(&self, fields: &mut [Field]) {
         for (field, buffers) in fields.iter_mut().zip(self.lock().iter_mut()) {

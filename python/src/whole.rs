@@ -9,7 +9,7 @@ use pyo3::types::{PyList, PyTuple};
 use crate::array::ArrayBase;
 use crate::blocking::blocking;
 use crate::ndarray::Ndarray;
-use crate::read::wait;
+use crate::read::{start, wait};
 use crate::ring::Ring;
 use crate::rows::Common;
 
@@ -53,54 +53,51 @@ pub(crate) fn read_whole<'py>(
     PyTuple::new(py, results.collect::<PyResult<Vec<_>>>()?).map(Some)
 }
 
-/// Starts a read into the buffers of `ring`. Its result is a tuple unless it `is_alone`.
-#[pyfunction]
-pub(crate) fn read_ahead(
-    arrays: Vec<Py<ArrayBase>>,
-    indices: &Bound<'_, PyAny>,
-    ring: Py<Ring>,
-    is_alone: bool,
-) -> PyResult<Option<Ahead>> {
-    let Some(common) = common(&arrays, indices, std::iter::repeat(None)) else {
-        return Ok(None);
-    };
-    let (leading, mut rows) = (common.shape().to_vec(), common.rows.into_owned());
-    let fields = arrays
-        .iter()
-        .map(|array| array.get().field(&mut rows, None));
-    let mut fields = fields.collect::<PyResult<Vec<_>>>()?;
-    ring.get().offer(&mut fields);
-    let job = blocking(indices.py(), || raw::read_async(fields, rows, Due::Later))?;
-    Ok(Some(Ahead {
-        job,
-        arrays,
-        leading,
-        ring,
-        is_alone,
-    }))
-}
-
 /// A batch on its way.
-#[pyclass(frozen, module = "nearwire._native")]
 pub(crate) struct Ahead {
     job: Job<Vec<Answer>>,
-    arrays: Vec<Py<ArrayBase>>,
     leading: Vec<usize>,
-    ring: Py<Ring>,
-    is_alone: bool,
 }
 
-#[pymethods]
 impl Ahead {
-    fn wait<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        let answers = wait(py, &self.job, None)?;
-        self.ring.get().keep(&answers);
-        let results = (self.arrays.iter().zip(answers))
-            .map(|(array, answer)| array.get().result(py, answer, &self.leading, None));
-        let mut results = results.collect::<PyResult<Vec<_>>>()?;
-        match self.is_alone {
-            true => Ok(results.swap_remove(0)),
-            false => Ok(PyTuple::new(py, results)?.into_any()),
+    /// Starts a read into the buffers of `ring`.
+    pub fn start(
+        arrays: &[Py<ArrayBase>],
+        indices: &Bound<'_, PyAny>,
+        ring: &Ring,
+    ) -> PyResult<Option<Self>> {
+        let Some(common) = common(arrays, indices, std::iter::repeat(None)) else {
+            return Ok(None);
+        };
+        let (leading, mut rows) = (common.shape().to_vec(), common.rows.into_owned());
+        let fields = arrays
+            .iter()
+            .map(|array| array.get().field(&mut rows, None));
+        let mut fields = fields.collect::<PyResult<Vec<_>>>()?;
+        ring.offer(&mut fields);
+        match start(indices.py(), fields, rows, Due::Later) {
+            Ok(job) => Ok(Some(Self { job, leading })),
+            // Its name may have passed to another array.
+            Err(_) if arrays.iter().any(|array| array.get().raw.is_withdrawn()) => Ok(None),
+            Err(error) => Err(error),
         }
+    }
+
+    /// The batch: a tuple, unless its array `is_alone`.
+    pub fn wait<'py>(
+        &self,
+        py: Python<'py>,
+        arrays: &[Py<ArrayBase>],
+        ring: &Ring,
+        is_alone: bool,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let answers = wait(py, &self.job, None)?;
+        ring.keep(&answers);
+        let mut results = (arrays.iter().zip(answers))
+            .map(|(array, answer)| array.get().result(py, answer, &self.leading, None));
+        if is_alone && let Some(result) = results.next() {
+            return result;
+        }
+        Ok(PyTuple::new(py, results.collect::<PyResult<Vec<_>>>()?)?.into_any())
     }
 }

@@ -270,11 +270,13 @@ impl Core {
         due: Due,
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<Job<T>> {
+        self.workers.spawn(!self.has_workers(), due, work)
+    }
+
+    /// Whether anything can run in the background.
+    pub fn has_workers(&self) -> bool {
         // Below MPI_THREAD_MULTIPLE, our thread could meet the application inside MPI.
-        let forbids_threads = |mpi: &Arc<Communicator>| !mpi.allows_threads();
-        let at_once =
-            self.birthplace.is_forked() || self.communicator().is_some_and(forbids_threads);
-        self.workers.spawn(at_once, due, work)
+        !self.birthplace.is_forked() && self.communicator().is_none_or(|mpi| mpi.allows_threads())
     }
 
     /// Hands control messages, those that came early too, to `mailbox`.

@@ -176,6 +176,11 @@ impl RawArray {
             .is_some_and(|live| live.values.targets.is_all_mapped())
     }
 
+    /// Whether [`read_async`](super::read_async) returns at once, and does not itself read.
+    pub fn has_workers(&self) -> bool {
+        (self.live.upgrade()).is_some_and(|live| live.core.has_workers())
+    }
+
     fn live_with(&self, rank: usize) -> Result<Arc<Live>> {
         let live = self.live()?;
         match live.values.targets.peers().len() {

@@ -1,0 +1,190 @@
+//! The base of `nearwire.Batches`. A batch of whole rows that has arrived is handed over with no
+//! Python code and with the GIL held, since whatever that takes is not hidden by reading ahead.
+
+use std::collections::VecDeque;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use pyo3::exceptions::{PyException, PyKeyboardInterrupt};
+use pyo3::prelude::*;
+use pyo3::types::PyIterator;
+use pyo3::{PyTraverseError, PyVisit, intern};
+
+use crate::array::ArrayBase;
+use crate::ring::Ring;
+use crate::whole::Ahead;
+
+/// A batch that has been begun.
+enum Turn {
+    Whole(Ahead),
+    /// A `nearwire.Pending`.
+    Planned(Py<PyAny>),
+    /// The exception to raise in its place.
+    Failed(Py<PyAny>),
+}
+
+/// What makes batches. It is given up whole when they are closed.
+#[pyclass(frozen, module = "nearwire._native")]
+struct Supply {
+    index_batches: Py<PyIterator>,
+    /// Empty unless whole rows are wanted, on the host.
+    arrays: Vec<Py<ArrayBase>>,
+    /// Given indices and the ring, starts any other read.
+    start: Py<PyAny>,
+    ring: Py<Ring>,
+}
+
+#[pymethods]
+impl Supply {
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        visit.call(&self.index_batches)?;
+        visit.call(&self.start)?;
+        self.arrays.iter().try_for_each(|array| visit.call(array))
+    }
+}
+
+#[derive(Default)]
+struct State {
+    supply: Option<Py<Supply>>,
+    has_indices: bool,
+    ahead: VecDeque<Turn>,
+}
+
+#[pyclass(frozen, subclass, module = "nearwire._native")]
+pub(crate) struct BatchesBase {
+    prefetch: usize,
+    /// Whether a batch is one array's result, and not a tuple.
+    is_alone: bool,
+    /// Never held while Python code can run.
+    state: Mutex<State>,
+}
+
+#[pymethods]
+impl BatchesBase {
+    #[new]
+    fn new(
+        index_batches: &Bound<'_, PyAny>,
+        prefetch: usize,
+        arrays: Vec<Py<ArrayBase>>,
+        is_alone: bool,
+        start: Py<PyAny>,
+    ) -> PyResult<Self> {
+        let py = index_batches.py();
+        let supply = Supply {
+            index_batches: index_batches.try_iter()?.unbind(),
+            arrays,
+            start,
+            // A `for` loop still holds one batch while it asks for the next.
+            ring: Py::new(py, Ring::new(prefetch.saturating_add(2)))?,
+        };
+        let supply = Bound::new(py, supply)?;
+        let batches = Self {
+            prefetch,
+            is_alone,
+            state: Mutex::new(State {
+                supply: Some(supply.clone().unbind()),
+                has_indices: true,
+                ahead: VecDeque::new(),
+            }),
+        };
+        batches.fill(&supply, prefetch)?;
+        Ok(batches)
+    }
+
+    fn __iter__(slf: Bound<'_, Self>) -> Bound<'_, Self> {
+        slf
+    }
+
+    fn __next__<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
+        let supply = self.lock().supply.as_ref().map(|it| it.bind(py).clone());
+        let Some(supply) = supply else {
+            return Ok(None);
+        };
+        self.fill(&supply, self.prefetch.saturating_add(1))?;
+        let turn = self.lock().ahead.pop_front();
+        let batch = match &turn {
+            Some(Turn::Whole(ahead)) => {
+                let Supply { arrays, ring, .. } = supply.get();
+                ahead.wait(py, arrays, ring.get(), self.is_alone)
+            }
+            Some(Turn::Planned(pending)) => pending.bind(py).call_method0(intern!(py, "wait")),
+            Some(Turn::Failed(exception)) => Err(PyErr::from_value(exception.bind(py).clone())),
+            None => {
+                self.close();
+                return Ok(None);
+            }
+        };
+        if let (Err(error), Some(turn)) = (&batch, turn)
+            && error.is_instance_of::<PyKeyboardInterrupt>(py)
+        {
+            self.lock().ahead.push_front(turn);
+        }
+        batch.map(Some)
+    }
+
+    /// Ends it and gives up its buffers, without waiting. Dropping it does the same.
+    fn close(&self) {
+        let state = std::mem::take(&mut *self.lock());
+        // Only now that the lock is free: a generator may run code as it ends.
+        drop(state);
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<nearwire.Batches, {} ahead>", self.lock().ahead.len())
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        let Ok(state) = self.state.try_lock() else {
+            return Ok(());
+        };
+        visit.call(&state.supply)?;
+        state.ahead.iter().try_for_each(|turn| match turn {
+            Turn::Whole(_) => Ok(()),
+            Turn::Planned(object) | Turn::Failed(object) => visit.call(object),
+        })
+    }
+
+    fn __clear__(&self) {
+        self.close();
+    }
+}
+
+impl BatchesBase {
+    /// Begins batches until `count` are ahead. Only what is no `Exception` is raised at once.
+    fn fill(&self, supply: &Bound<'_, Supply>, count: usize) -> PyResult<()> {
+        let (py, supply) = (supply.py(), supply.get());
+        let mut state = self.lock();
+        while state.has_indices && state.ahead.len() < count {
+            drop(state);
+            let indices = supply.index_batches.bind(py).clone().next();
+            let has_more = matches!(indices, Some(Ok(_)));
+            let turn = match indices.map(|indices| supply.begin(&indices?)).transpose() {
+                Ok(turn) => turn,
+                Err(error) if error.is_instance_of::<PyException>(py) => {
+                    Some(Turn::Failed(error.into_value(py).into_any()))
+                }
+                Err(error) => return Err(error),
+            };
+            state = self.lock();
+            if state.supply.is_none() {
+                drop(state);
+                return Ok(());
+            }
+            state.has_indices &= has_more;
+            state.ahead.extend(turn);
+        }
+        Ok(())
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Supply {
+    fn begin(&self, indices: &Bound<'_, PyAny>) -> PyResult<Turn> {
+        match Ahead::start(&self.arrays, indices, self.ring.get())? {
+            Some(ahead) => Ok(Turn::Whole(ahead)),
+            None => (self.start.call1(indices.py(), (indices, &self.ring))).map(Turn::Planned),
+        }
+    }
+}
