@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 
 use super::Core;
-use crate::transport::copy::{Conveyor, Ring, Run, copy_runs};
+use crate::transport::copy::{Belt, Conveyor, Run, copy_runs};
 use crate::transport::{Direction, Piece, Plan, Route, Span, local, mpi, quarantine};
 use crate::{Deadline, Error, Result};
 
@@ -87,8 +87,8 @@ impl Core {
         if !is_plain_copy {
             return plan.extend(local, positions, piece, |_, _| ());
         }
-        let (mut ring, start) = (Ring::EMPTY, leg.memory.start());
-        let mut conveyor = Conveyor::new(&mut ring, leg.memory.len());
+        let (mut belt, start) = (Belt::EMPTY, leg.memory.start());
+        let mut conveyor = Conveyor::new(&mut belt, leg.memory.len());
         let end = plan.extend(
             local,
             positions,
