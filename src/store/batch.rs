@@ -7,11 +7,12 @@ use super::layout::{Layout, Place};
 use super::rows::{Rows, Runs, Stride};
 use crate::engine::Core;
 use crate::memory::Memory;
-use crate::transport::{Direction, Piece, Plan, Targets};
+use crate::transport::enclosure::Enclosure;
+use crate::transport::{Direction, Piece, Plan, Targets, packing, quarantine};
 use crate::{Error, Result};
 
 /// A plan is carried out when it has this many spans, which bounds the memory of any batch.
-const MOST_SPANS: usize = 1 << 15;
+pub(super) const MOST_SPANS: usize = 1 << 15;
 /// In a large group, the owners of this many rows are requested from memory together.
 const REQUESTED: usize = 128;
 
@@ -118,7 +119,7 @@ impl<'a> Batch<'a> {
         } else {
             usize::MAX
         };
-        let (mut local, mut done) = (0, 0);
+        let (mut local, mut done, finder) = (0, 0, layout.finder());
         for indices in indices.chunks(step) {
             if layout.is_large() {
                 layout.request(indices, targets.entries());
@@ -127,7 +128,7 @@ impl<'a> Batch<'a> {
                 local,
                 indices.len(),
                 #[inline(always)]
-                move |at| piece(done + at, layout.find_index(indices[at])),
+                move |at| piece(done + at, finder.find_index(indices[at])),
             )?;
             done += indices.len();
         }
@@ -184,6 +185,16 @@ impl<'a> Batch<'a> {
                 local += runs.len;
             }
         }
+        Ok(())
+    }
+
+    /// Takes the bytes of every span that is still to be moved from `enclosure`, in which they lie
+    /// one after another.
+    pub fn unpack(&mut self, enclosure: &Enclosure) -> Result<()> {
+        quarantine::check(&self.plan)?;
+        packing::exchange(&self.plan, self.plan.spans(), &enclosure.values);
+        (enclosure.nic).carried(self.plan.spans().len(), enclosure.values.len());
+        self.plan.mark_moved();
         Ok(())
     }
 

@@ -1,5 +1,6 @@
 //! Which rank holds which rows, in each full copy of an array.
 
+use std::hint::select_unpredictable;
 use std::ops::Range;
 
 use super::rows::row_of;
@@ -73,7 +74,7 @@ impl Layout {
         let wanted = ranks.len().max(FEWEST_HINTS) as u64;
         layout.shift = layout.len.div_ceil(wanted).next_power_of_two().ilog2();
         layout.hints = (0..(layout.len >> layout.shift) + 2)
-            .map(|hint| layout.owner(ranks.clone(), hint << layout.shift) as u32)
+            .map(|hint| owner(&layout.ends, ranks.clone(), hint << layout.shift) as u32)
             .collect();
         Ok(layout)
     }
@@ -97,27 +98,18 @@ impl Layout {
     /// Where `row`, which must exist, lies in the home copy.
     #[inline(always)]
     pub fn find(&self, row: u64) -> Place {
-        let hint = (row >> self.shift) as usize;
-        let mut rank = self.hints[hint] as usize;
-        if self.ends[rank] <= row {
-            rank = self.search(hint, row);
-        }
-        self.place(self.home, rank, row)
+        self.finder().find(row)
     }
 
-    #[inline(never)]
-    fn search(&self, hint: usize, row: u64) -> usize {
-        self.owner(
-            self.hints[hint] as usize + 1..self.hints[hint + 1] as usize,
-            row,
-        )
-    }
-
-    /// Where `index` lies in the home copy. It has been checked, so if it is out of range it has
-    /// since been changed by another thread, and may give any row.
     #[inline(always)]
-    pub fn find_index(&self, index: i64) -> Place {
-        self.find(row_of(index, self.len).min(self.len - 1))
+    pub fn finder(&self) -> Finder<'_> {
+        Finder {
+            ends: &self.ends,
+            hints: &self.hints,
+            shift: self.shift,
+            first_rank: self.home * self.width,
+            len: self.len,
+        }
     }
 
     /// Whether [`request`](Self::request) is worth its time.
@@ -129,8 +121,8 @@ impl Layout {
     /// Requests from memory what finding `indices` will need, with their owners' items of
     /// `by_rank`. Found one by one, each row would wait for three tables in turn.
     pub fn request<T>(&self, indices: &[i64], by_rank: &[T]) {
-        let hint = |&index: &i64| row_of(index, self.len).min(self.len - 1) >> self.shift;
-        let hints = indices.iter().map(|index| hint(index) as usize);
+        let finder = self.finder();
+        let hints = indices.iter().map(|&index| finder.hint(finder.row(index)));
         for hint in hints.clone() {
             prefetch(self.hints.as_ptr().wrapping_add(hint).cast());
         }
@@ -148,28 +140,69 @@ impl Layout {
 
     /// Where `row`, which must exist, lies in `copy`.
     pub fn find_in(&self, copy: usize, row: u64) -> Place {
-        self.place(copy, self.owner(self.ranks(copy), row), row)
+        let ranks = self.ranks(copy);
+        place(&self.ends, ranks.start, owner(&self.ends, ranks, row), row)
     }
 
     fn ranks(&self, copy: usize) -> Range<usize> {
         copy * self.width..self.ends.len().min((copy + 1) * self.width)
     }
+}
 
-    /// The first of `ranks` that ends after `row`, or else the next rank.
-    #[inline]
-    fn owner(&self, ranks: Range<usize>, row: u64) -> usize {
-        ranks.start + self.ends[ranks].partition_point(|&end| end <= row)
+/// Finds rows in the home copy. A loop keeps it in registers, which it cannot do with a [`Layout`].
+#[derive(Clone, Copy)]
+pub(super) struct Finder<'a> {
+    ends: &'a [u64],
+    hints: &'a [u32],
+    shift: u32,
+    first_rank: usize,
+    len: u64,
+}
+
+impl Finder<'_> {
+    /// Where `index` lies. It has been checked, so if it is out of range it has since been changed
+    /// by another thread, and may give any row.
+    #[inline(always)]
+    pub fn find_index(self, index: i64) -> Place {
+        self.find(self.row(index))
     }
 
     #[inline(always)]
-    fn place(&self, copy: usize, rank: usize, row: u64) -> Place {
-        // Without a branch, which random rows would defeat.
-        let before = self.ends[rank.saturating_sub(1)] * u64::from(rank != copy * self.width);
-        Place {
-            rank,
-            row: row - before,
-            left: self.ends[rank] - row,
+    fn row(self, index: i64) -> u64 {
+        row_of(index, self.len).min(self.len - 1)
+    }
+
+    #[inline(always)]
+    fn hint(self, row: u64) -> usize {
+        (row >> self.shift) as usize
+    }
+
+    #[inline(always)]
+    fn find(self, row: u64) -> Place {
+        let hint = self.hint(row);
+        let mut rank = self.hints[hint] as usize;
+        if self.ends[rank] <= row {
+            rank = owner(self.ends, rank + 1..self.hints[hint + 1] as usize, row);
         }
+        place(self.ends, self.first_rank, rank, row)
+    }
+}
+
+/// The first of `ranks` that ends after `row`, or else the next rank.
+#[inline(never)]
+fn owner(ends: &[u64], ranks: Range<usize>, row: u64) -> usize {
+    ranks.start + ends[ranks].partition_point(|&end| end <= row)
+}
+
+/// Where `row` lies at `rank`, in the copy that begins with `first_rank`.
+#[inline(always)]
+fn place(ends: &[u64], first_rank: usize, rank: usize, row: u64) -> Place {
+    // Without a branch, which random rows would defeat.
+    let before = select_unpredictable(rank == first_rank, 0, ends[rank.saturating_sub(1)]);
+    Place {
+        rank,
+        row: row - before,
+        left: ends[rank] - row,
     }
 }
 

@@ -7,6 +7,7 @@ mod batch;
 mod collectives;
 mod counting;
 mod failover;
+mod fetch;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;
 mod join;

@@ -6,130 +6,173 @@ use super::array::Live;
 use super::batch::{Batch, Source};
 use super::layout::Place;
 use super::rows::{Rows, Runs};
-use crate::engine::Core;
 use crate::memory::Memory;
-use crate::transport::Direction;
+use crate::transport::enclosure::{Enclosure, Pair, Values};
+use crate::transport::{Piece, Span};
 use crate::{Error, Result};
 
-const OFFSET_BYTES: usize = size_of::<u64>();
+const PAIR: usize = size_of::<Pair>();
 
-/// Where each row of a batch lies in its owner's values.
-pub(super) struct Extents {
-    /// The owner of each.
-    ranks: Vec<u32>,
-    /// The first element of each row, and the one after its last.
-    bounds: Vec<[u64; 2]>,
+/// Asks for the two offsets of each of `rows`, which land in `pairs`, and gives their owners.
+/// Those may enclose the values, if they are `welcome`.
+pub(super) fn add_pairs<'a>(
+    batch: &mut Batch<'a>,
+    (live, source, rows): (&'a Live, Source, &Rows<'_>),
+    pairs: &'a Memory,
+    welcome: bool,
+) -> Result<Vec<u32>> {
+    let offsets = live.offsets.as_ref().expect("the array is ragged");
+    batch.begin(&offsets.targets, pairs);
+    if welcome {
+        batch.plan.welcome(Values {
+            targets: &live.values.targets,
+            element_bytes: live.facts.schema.row_bytes(),
+        });
+    }
+    let mut ranks = vec![0; rows.count()];
+    let cells = Cell::from_mut(&mut ranks[..]).as_slice_of_cells();
+    let pair_at = |position: usize, place: Place| {
+        cells[position].set(place.rank as u32);
+        (place.rank, place.row * size_of::<u64>() as u64, PAIR)
+    };
+    if let (Source::Home, Rows::List(list)) = (source, rows) {
+        batch.extend_by_index(&live.layout, list, pair_at)?;
+    } else {
+        for at in 0..rows.count() {
+            let row = rows.at(at, &live.facts.name, live.facts.len)?;
+            let (rank, remote, len) = pair_at(at, source.find(live, row));
+            batch.push(rank, remote, at * PAIR, len)?;
+        }
+    }
+    Ok(ranks)
 }
 
-impl Extents {
-    /// Asks for the extents of `rows` in each of `arrays`, in one flight.
-    pub fn fetch<'a>(
-        core: &Core,
-        arrays: impl Iterator<Item = &'a Live> + Clone,
-        source: Source,
-        rows: &Rows<'_>,
-    ) -> Result<Vec<Self>> {
-        const PAIR: usize = 2 * OFFSET_BYTES;
-        let landings = arrays
-            .clone()
-            .map(|_| Memory::allocate(rows.count() * PAIR, None));
-        let landings = landings.collect::<Result<Vec<_>>>()?;
-        let mut batch = Batch::new(core, Direction::Read, rows.count() * landings.len());
-        let mut owners = Vec::with_capacity(landings.len());
-        for (live, landing) in arrays.clone().zip(&landings) {
-            let offsets = live
-                .offsets
-                .as_ref()
-                .expect("only ragged arrays have extents");
-            batch.begin(&offsets.targets, landing);
-            let mut ranks = vec![0; rows.count()];
-            let cells = Cell::from_mut(&mut ranks[..]).as_slice_of_cells();
-            let pair_at = |position: usize, place: Place| {
-                cells[position].set(place.rank as u32);
-                (place.rank, place.row * OFFSET_BYTES as u64, PAIR)
-            };
-            if let (Source::Home, Rows::List(list)) = (source, rows) {
-                batch.extend_by_index(&live.layout, list, pair_at)?;
-            } else {
-                for at in 0..rows.count() {
-                    let row = rows.at(at, &live.facts.name, live.facts.len)?;
-                    let (rank, remote, len) = pair_at(at, source.find(live, row));
-                    batch.push(rank, remote, at * PAIR, len)?;
-                }
-            }
-            owners.push(ranks);
-        }
-        batch.flush()?;
-        let each = arrays.zip(&landings).zip(owners);
-        each.map(|((live, landing), ranks)| Self::checked(live, ranks, landing.to_vec()?))
-            .collect()
-    }
+/// Room for what [`add_pairs`] reads.
+pub(super) fn room_for_pairs(rows: &Rows<'_>) -> Result<Memory> {
+    Memory::allocate(rows.count() * PAIR, None)
+}
 
-    /// The bounds come from peers, so they are not trusted.
-    fn checked(live: &Live, ranks: Vec<u32>, bounds: Vec<[u64; 2]>) -> Result<Self> {
+/// Where each row of a batch lies in its owner's values, and in the result.
+pub(super) struct Extents<'a> {
+    live: &'a Live,
+    ranks: Vec<u32>,
+    pairs: Vec<Pair>,
+    /// Where each row starts in the result, and the last one ends.
+    pub offsets: Vec<i64>,
+    /// Which rows came with their offsets. Empty if none did.
+    enclosed: Vec<bool>,
+}
+
+impl<'a> Extents<'a> {
+    /// The pairs come from peers, so they are not trusted.
+    pub fn new(live: &'a Live, ranks: Vec<u32>, pairs: &Memory) -> Result<Self> {
+        let (pairs, mut offsets) = (pairs.to_vec::<Pair>()?, vec![0; ranks.len() + 1]);
         let element_bytes = live.facts.schema.row_bytes() as u64;
-        let targets = &live.values.targets;
-        let mut total = 0i64;
-        for (&rank, &[start, end]) in ranks.iter().zip(&bounds) {
-            let rank = rank as usize;
-            let inside = |bytes| bytes <= targets.len_of(rank);
+        let (shards, mut total) = (live.values.targets.entries(), 0i64);
+        for ((&rank, &[start, end]), offset) in ranks.iter().zip(&pairs).zip(&mut offsets[1..]) {
+            let inside = |bytes| bytes <= shards[rank as usize].len;
             total = (end.checked_sub(start))
                 .filter(|_| end.checked_mul(element_bytes).is_some_and(inside))
                 .and_then(|length| total.checked_add_unsigned(length))
-                .ok_or_else(|| {
-                    let (name, owner) = (&live.facts.name, targets.peers().describe(rank));
-                    Error::System(format!("the offsets of {name:?} at {owner} are damaged"))
-                })?;
+                .ok_or_else(|| damaged(live, rank))?;
+            *offset = total;
         }
-        Ok(Self { ranks, bounds })
+        Ok(Self {
+            live,
+            ranks,
+            pairs,
+            offsets,
+            enclosed: Vec::new(),
+        })
     }
 
-    /// Where each row starts in the result, and the last one ends.
-    pub fn offsets(&self) -> Vec<i64> {
-        let mut total = 0;
-        let ends = self.bounds.iter().map(|[start, end]| {
-            total += (end - start) as i64;
-            total
-        });
-        std::iter::once(0).chain(ends).collect()
+    /// How many elements the rows have in all.
+    pub fn elements(&self) -> usize {
+        self.offsets[self.ranks.len()] as usize
     }
 
-    /// Adds `runs` of every element of these rows, which lie one after another in `memory`.
-    pub fn add_values<'a>(
-        &self,
-        batch: &mut Batch<'a>,
-        live: &'a Live,
-        runs: &Runs,
-        memory: &'a Memory,
-    ) -> Result<()> {
-        batch.begin(&live.values.targets, memory);
-        let element_bytes = live.facts.schema.row_bytes();
-        let (ranks, bounds) = (&self.ranks[..], &self.bounds[..]);
-        if runs.len == element_bytes {
+    /// Adds `runs` of every element of the rows that were not enclosed. The rows lie one after
+    /// another in `memory`.
+    pub fn add_values(&self, batch: &mut Batch<'a>, runs: &Runs, memory: &'a Memory) -> Result<()> {
+        batch.begin(&self.live.values.targets, memory);
+        let element_bytes = self.live.facts.schema.row_bytes();
+        let (ranks, pairs) = (&self.ranks[..], &self.pairs[..]);
+        if !self.enclosed.is_empty() {
+            for at in (0..ranks.len()).filter(|&at| !self.enclosed[at]) {
+                let (rank, remote, len) = whole(ranks[at], pairs[at], element_bytes);
+                batch.push(rank, remote, self.offsets[at] as usize * element_bytes, len)?;
+            }
+        } else if runs.len == element_bytes {
             batch.extend(
                 0,
                 ranks.len(),
                 #[inline(always)]
-                move |at| {
-                    let [start, end] = bounds[at];
-                    let len = (end - start) as usize * element_bytes;
-                    (ranks[at] as usize, start * element_bytes as u64, len)
-                },
+                move |at| whole(ranks[at], pairs[at], element_bytes),
             )?;
-            return Ok(());
-        }
-        let mut local = 0;
-        for (&rank, &[start, end]) in ranks.iter().zip(bounds) {
-            for element in start..end {
-                for &offset in runs.offsets.iter() {
-                    let remote = element * element_bytes as u64 + offset as u64;
-                    batch.push(rank as usize, remote, local, runs.len)?;
-                    local += runs.len;
+        } else {
+            let mut local = 0;
+            for (&rank, &[start, end]) in ranks.iter().zip(pairs) {
+                for element in start..end {
+                    for &offset in runs.offsets.iter() {
+                        let remote = element * element_bytes as u64 + offset as u64;
+                        batch.push(rank as usize, remote, local, runs.len)?;
+                        local += runs.len;
+                    }
                 }
             }
         }
         Ok(())
     }
+
+    /// Plans the rows whose offsets were read by `spans`, and gives their size.
+    fn add_enclosed(&mut self, batch: &mut Batch<'a>, spans: &[Span], memory: &'a Memory) -> usize {
+        batch.begin(&self.live.values.targets, memory);
+        self.enclosed.resize(self.ranks.len(), false);
+        let (element_bytes, mut bytes) = (self.live.facts.schema.row_bytes(), 0);
+        for span in spans {
+            for at in span.local / PAIR..(span.local + span.len) / PAIR {
+                let (rank, remote, len) = whole(self.ranks[at], self.pairs[at], element_bytes);
+                let local = self.offsets[at] as usize * element_bytes;
+                batch.plan.push(rank, remote, local, len);
+                (self.enclosed[at], bytes) = (true, bytes + len);
+            }
+        }
+        bytes
+    }
+}
+
+/// Moves the values of `enclosure` to their places. For each leg of the plan that it came with,
+/// `extents` and `results` have an item.
+pub(super) fn unpack<'a>(
+    batch: &mut Batch<'a>,
+    enclosure: &Enclosure,
+    extents: &mut [Extents<'a>],
+    results: &[&'a Memory],
+) -> Result<()> {
+    let mut bytes = 0;
+    for spans in enclosure.pairs.chunk_by(|span, next| span.leg == next.leg) {
+        let leg = spans[0].leg as usize;
+        bytes += extents[leg].add_enclosed(batch, spans, results[leg]);
+    }
+    match enclosure.pairs.first() {
+        Some(first) if bytes != enclosure.values.len() => {
+            Err(damaged(extents[first.leg as usize].live, first.peer))
+        }
+        _ => batch.unpack(enclosure),
+    }
+}
+
+#[inline(always)]
+fn whole(rank: u32, [start, end]: Pair, element_bytes: usize) -> Piece {
+    let len = (end - start) as usize * element_bytes;
+    (rank as usize, start * element_bytes as u64, len)
+}
+
+#[cold]
+fn damaged(live: &Live, rank: u32) -> Error {
+    let owner = live.values.targets.peers().describe(rank as usize);
+    let name = &live.facts.name;
+    Error::System(format!("the offsets of {name:?} at {owner} are damaged"))
 }
 
 /// Fails unless `offsets` can divide `elements` values into rows.

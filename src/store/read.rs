@@ -7,7 +7,7 @@ use nearwire_gpu::Device;
 use super::array::{Live, RawArray};
 use super::batch::{Batch, Source};
 use super::counting::Call;
-use super::ragged::Extents;
+use super::fetch::fetch;
 use super::rows::{Rows, Runs, Stride};
 use crate::counters::{Kind, Ticket};
 use crate::engine::{Due, Job};
@@ -49,10 +49,10 @@ pub struct Answer {
 }
 
 /// A field that has been checked, and whose array stays until it has been read.
-struct Checked {
-    live: Arc<Live>,
-    runs: Runs,
-    destination: Destination,
+pub(super) struct Checked {
+    pub live: Arc<Live>,
+    pub runs: Runs,
+    pub destination: Destination,
 }
 
 impl RawArray {
@@ -71,7 +71,7 @@ impl RawArray {
     }
 }
 
-/// Reads the same `rows` of every field, all of one store, in one flight; in two if any is ragged.
+/// Reads the same `rows` of every field, all of one store, in one flight; in up to two if any is ragged.
 pub fn read(fields: Vec<Field>, rows: &Rows<'_>) -> Result<Vec<Answer>> {
     fetch(Kind::Read, &check(fields, rows)?, rows)
 }
@@ -141,50 +141,6 @@ fn check_writable(out: &Memory) -> Result<()> {
     Ok(())
 }
 
-fn fetch(kind: Kind, fields: &[Checked], rows: &Rows<'_>) -> Result<Vec<Answer>> {
-    // Only a plain read can be known to be quick.
-    let bytes = match fields {
-        [only] if only.live.offsets.is_none() => only.runs.bytes().saturating_mul(rows.count()),
-        _ => usize::MAX,
-    };
-    let call = Call::begin(kind, &fields[0].live, rows.count(), bytes);
-    fields[0].live.with_failover(|| {
-        let core = &fields[0].live.core;
-        let source = Source::for_reading(&fields[0].live);
-        let ragged = || fields.iter().filter(|field| field.live.offsets.is_some());
-        let extents = Extents::fetch(core, ragged().map(|field| &*field.live), source, rows)?;
-        let mut extents_of = extents.iter();
-        let mut answers = Vec::with_capacity(fields.len());
-        for Checked {
-            live,
-            runs,
-            destination,
-        } in fields
-        {
-            let offsets = live.offsets.as_ref().and_then(|_| extents_of.next());
-            let offsets = offsets.map(Extents::offsets);
-            let elements = match &offsets {
-                Some(offsets) => offsets[rows.count()] as usize,
-                None => rows.count(),
-            };
-            let values = destination.settle(live.size_of(elements, runs)?)?;
-            answers.push(Answer { values, offsets });
-        }
-        let mut batch = Batch::new(core, Direction::Read, rows.count() * fields.len());
-        let mut extents_of = extents.iter();
-        for (Checked { live, runs, .. }, Answer { values, .. }) in fields.iter().zip(&answers) {
-            match live.offsets.as_ref().and_then(|_| extents_of.next()) {
-                _ if values.is_empty() => {}
-                Some(extents) => extents.add_values(&mut batch, live, runs, values)?,
-                None => batch.add_rows(live, source, rows, runs, values)?,
-            }
-        }
-        let sizes = answers.iter().map(|answer| answer.values.len());
-        batch.finish(call, fields.iter().map(|field| &*field.live).zip(sizes))?;
-        Ok(answers)
-    })
-}
-
 impl Destination {
     fn memory(&self) -> Option<&Memory> {
         match self {
@@ -193,7 +149,16 @@ impl Destination {
         }
     }
 
-    fn settle(&self, size: usize) -> Result<Memory> {
+    /// Whether the values go to host memory.
+    pub(super) fn is_on_host(&self) -> bool {
+        match self {
+            Self::Given(memory) | Self::Reused(memory) => memory.device().is_none(),
+            Self::New(device) => device.is_none(),
+            Self::Nowhere => false,
+        }
+    }
+
+    pub(super) fn settle(&self, size: usize) -> Result<Memory> {
         match self {
             Self::Given(memory) | Self::Reused(memory) if size <= memory.len() => {
                 Ok(memory.slice(0..size))
@@ -229,7 +194,7 @@ impl Live {
         self.size_of(rows.count(), runs)
     }
 
-    fn size_of(&self, count: usize, runs: &Runs) -> Result<usize> {
+    pub(super) fn size_of(&self, count: usize, runs: &Runs) -> Result<usize> {
         count.checked_mul(runs.bytes()).ok_or_else(|| {
             Error::Value(format!(
                 "these rows of {:?} have more bytes than memory can",

@@ -58,7 +58,7 @@ impl Doors {
     /// Whether to serve a request that lacks the members' secret.
     pub fn admit(&self, request: &Request<'_>) -> bool {
         match request.kind {
-            Kind::Read | Kind::Open | Kind::Notify => {
+            Kind::Read | Kind::ReadRagged | Kind::Open | Kind::Notify => {
                 request.secret == self.guest_secret && self.desk.read().is_some()
             }
             Kind::Relay => request.secret == self.child_secret,

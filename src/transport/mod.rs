@@ -2,6 +2,7 @@
 
 pub(crate) mod copy;
 pub(crate) mod doors;
+pub(crate) mod enclosure;
 pub(crate) mod fabric;
 mod gpus;
 pub(crate) mod letters;

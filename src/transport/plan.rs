@@ -1,9 +1,11 @@
 //! A transfer, as spans of bytes between local buffers and peers' regions.
 #![forbid(unsafe_code)]
 
+use std::cell::RefCell;
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::enclosure::{Enclosure, Values};
 use super::{Entry, Peers, Targets};
 use crate::memory::Memory;
 
@@ -18,6 +20,8 @@ pub(crate) enum Direction {
 pub(crate) struct Leg<'a> {
     pub targets: &'a Targets,
     pub memory: &'a Memory,
+    /// For the offsets of ragged rows: the values that their owners may enclose.
+    pub values: Option<Values<'a>>,
 }
 
 /// Bytes that lie inside both their leg's buffer and their peer's region. Never empty.
@@ -52,6 +56,7 @@ pub(crate) struct Plan<'a> {
     spans: Vec<Span>,
     /// How many of the first spans were moved while they were planned.
     moved: usize,
+    pub enclosures: RefCell<Vec<Enclosure>>,
 }
 
 impl<'a> Plan<'a> {
@@ -61,13 +66,23 @@ impl<'a> Plan<'a> {
             legs: Vec::new(),
             spans: Vec::with_capacity(expected_spans),
             moved: 0,
+            enclosures: RefCell::default(),
         }
     }
 
     /// Later spans lie between `targets` and `memory`.
     pub fn begin(&mut self, targets: &'a Targets, memory: &'a Memory) {
         assert!(self.direction == Direction::Write || memory.is_writable());
-        self.legs.push(Leg { targets, memory });
+        self.legs.push(Leg {
+            targets,
+            memory,
+            values: None,
+        });
+    }
+
+    /// Says that the spans of the last leg are pairs of offsets into `values`.
+    pub fn welcome(&mut self, values: Values<'a>) {
+        self.legs.last_mut().expect("a leg has begun").values = Some(values);
     }
 
     /// Adds a span, merged with the last if it continues it on both sides.
@@ -90,7 +105,9 @@ impl<'a> Plan<'a> {
         mut checked: impl FnMut(Span, &Entry),
     ) -> usize {
         let leg = self.legs.len() - 1;
-        let Leg { targets, memory } = self.legs[leg];
+        let Leg {
+            targets, memory, ..
+        } = self.legs[leg];
         let (leg, room, entries) = (leg as u32, memory.len(), targets.entries());
         assert!(local <= room);
         // Kept out of the list's memory, so that the loop runs in registers.
@@ -135,6 +152,7 @@ impl<'a> Plan<'a> {
             legs: self.legs.clone(),
             spans,
             moved: 0,
+            enclosures: RefCell::default(),
         }
     }
 

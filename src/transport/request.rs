@@ -33,9 +33,11 @@ pub(crate) enum Kind {
     LastLetter,
     /// Makes its connection a child's line, within a node.
     Relay,
+    /// A read of offsets, to which the owner may add an [enclosure](super::enclosure).
+    ReadRagged,
 }
 
-const KINDS: [Kind; 7] = [
+const KINDS: [Kind; 8] = [
     Kind::Read,
     Kind::Write,
     Kind::Notify,
@@ -43,6 +45,7 @@ const KINDS: [Kind; 7] = [
     Kind::Letter,
     Kind::LastLetter,
     Kind::Relay,
+    Kind::ReadRagged,
 ];
 
 #[derive(Clone, Copy, Pod, Zeroable)]

@@ -8,12 +8,12 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use parking_lot::{Condvar, Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 
-use super::Mirror;
 use super::copy::{Run, copy_runs};
 use super::doors::Doors;
 use super::gpus::Gpus;
 use super::letters::Receiver;
-use super::request::{Kind, Request};
+use super::request::{Kind, Request, Wanted};
+use super::{Direction, Mirror, enclosure};
 use crate::memory::Memory;
 use crate::process::random_token;
 use crate::settings::Settings;
@@ -174,16 +174,16 @@ impl Service {
                 self.letters.receive(request);
                 return None;
             }
-            Kind::Read => {
+            Kind::Read => return Some(self.read(request.wanted(), room).unwrap_or(0)),
+            Kind::ReadRagged => {
+                let read = self.read(request.wanted(), room);
                 return Some(
-                    self.exchange(request, room.start(), room.len())
-                        .unwrap_or(0),
+                    read.map_or(0, |len| len + self.enclose(request, room, len).unwrap_or(0)),
                 );
             }
             Kind::Write => {
-                let payload = request.payload;
-                self.exchange(request, payload.as_ptr().cast_mut(), payload.len())
-                    .is_some()
+                let (start, len) = (request.payload.as_ptr().cast_mut(), request.payload.len());
+                (self.exchange(Direction::Write, request.wanted(), start, len)).is_some()
             }
             Kind::Notify => match self.doors.desk() {
                 Some(desk) => desk.answer(request.payload),
@@ -201,14 +201,32 @@ impl Service {
         Some(reply.len())
     }
 
+    fn read(&self, wanted: impl ExactSizeIterator<Item = Wanted>, room: &Memory) -> Option<usize> {
+        self.exchange(Direction::Read, wanted, room.start(), room.len())
+    }
+
+    /// Adds the values of the offsets in the first `len` bytes of `room`, and gives their size.
+    fn enclose(&self, request: &Request<'_>, room: &Memory, len: usize) -> Option<usize> {
+        // SAFETY: these bytes of our own have just been written, and nothing else writes to them.
+        let read = unsafe { std::slice::from_raw_parts(room.start(), len) };
+        let values = enclosure::wanted(request, read)?;
+        self.read(values.into_iter(), &room.slice(len..room.len()))
+    }
+
     /// Copies between the wanted bytes and the `len` at `packed`, which only a read writes to.
     /// Moves nothing unless every record is in bounds.
-    fn exchange(&self, request: &Request<'_>, packed: *mut u8, len: usize) -> Option<usize> {
-        let is_write = request.kind == Kind::Write;
+    fn exchange(
+        &self,
+        direction: Direction,
+        records: impl ExactSizeIterator<Item = Wanted>,
+        packed: *mut u8,
+        len: usize,
+    ) -> Option<usize> {
+        let is_write = direction == Direction::Write;
         let mut held: Vec<(u64, Arc<Served>)> = Vec::new();
-        let mut runs = Vec::with_capacity(request.wanted().len());
+        let mut runs = Vec::with_capacity(records.len());
         let (mut used, mut on_gpus) = (0usize, Vec::new());
-        for wanted in request.wanted() {
+        for wanted in records {
             if held
                 .last()
                 .is_none_or(|(region, _)| *region != wanted.region)

@@ -57,6 +57,7 @@ pub unsafe fn copy_runs(runs: &[Run]) {
 ///
 /// # Safety
 /// As for [`copy_runs`].
+#[inline(never)]
 unsafe fn copy_requested(runs: &[Run], total: usize) {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx") {

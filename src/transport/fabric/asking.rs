@@ -10,8 +10,9 @@ use super::operation::Role;
 use super::outbox::Parcel;
 use crate::Result;
 use crate::sys::fabric::{Local, Posted};
+use crate::transport::enclosure::{self, Enclosure};
 use crate::transport::packing;
-use crate::transport::request::{Bundles, CHUNK, Kind, LONE, Request};
+use crate::transport::request::{Bundles, CHUNK, Kind, LONE, MESSAGE_BYTES, Request};
 use crate::transport::service::DONE;
 use crate::transport::{Direction, Peers, Plan, Span};
 
@@ -30,6 +31,8 @@ const FEWEST_LONE: usize = 4;
 struct Asked {
     bundle: usize,
     step: usize,
+    /// Whether the reply may be longer than its spans.
+    may_enclose: bool,
 }
 
 #[derive(Default)]
@@ -161,19 +164,27 @@ impl Asking {
         let rail = &fabric.rails()[index];
         let (address, _) = peers.reach.get(peers, peer, index, rail)?;
         let is_read = plan.direction == Direction::Read;
+        // Each enclosure keeps a buffer until the whole flight has ended.
+        let values = match self.count <= MOST_REQUESTS && bytes <= CHUNK {
+            true => enclosure::asked(plan, spans),
+            false => Vec::new(),
+        };
+        let may_enclose = !values.is_empty();
         let mut outgoing = rail.lease()?;
         let mut landing = None;
         let room = match packing::contiguous(plan, spans)
-            .filter(|_| is_read && fabric.lands_in_place())
+            .filter(|_| is_read && !may_enclose && fabric.lands_in_place())
         {
             Some(start) => Local {
                 start,
                 len: bytes,
                 descriptor: held.descriptor(fabric, plan, &spans[0], index)?,
             },
-            None => landing
-                .insert(rail.lease()?)
-                .front(if is_read { bytes } else { DONE.len() }),
+            None => landing.insert(rail.lease()?).front(match is_read {
+                true if may_enclose => MESSAGE_BYTES,
+                true => bytes,
+                false => DONE.len(),
+            }),
         };
         let writes = (room.start.addr(), if landing.is_none() { bytes } else { 0 });
         let (step, tag) = (held.steps().len(), fabric.progress.new_tag());
@@ -197,9 +208,10 @@ impl Asking {
             Some((_, bytes)) => ((Kind::Notify, Vec::new()), &bytes[..]),
             None => (
                 self.bundles.wanted(plan, &self.bundles.list[self.next]),
-                &[][..],
+                bytemuck::cast_slice(&values),
             ),
         };
+        let kind = if may_enclose { Kind::ReadRagged } else { kind };
         let mut request = Request::new(kind, peers.secret(peer), &wanted, payload);
         (request.tag, request.sender) = (tag, rail.endpoint().name());
         outgoing.message.set_request(&request);
@@ -209,6 +221,7 @@ impl Asking {
         self.asked.push(Asked {
             bundle: self.next,
             step,
+            may_enclose,
         });
         Ok(true)
     }
@@ -226,21 +239,36 @@ impl Asking {
         let step = &held.steps()[asked.step];
         let (rail, received) = (&fabric.rails()[usize::from(step.rail)], step.received());
         let is_read = plan.direction == Direction::Read;
-        if received != Some(if is_read { bytes } else { DONE.len() }) {
+        let due = if is_read { bytes } else { DONE.len() };
+        let longest = if asked.may_enclose {
+            MESSAGE_BYTES
+        } else {
+            due
+        };
+        let Some(received) = received.filter(|len| (due..=longest).contains(len)) else {
             return Err(match self.notification {
                 Some(_) => peers.refused_notification(peer),
                 None => peers.refused(peer),
             }
             .into());
-        }
+        };
         if let Some(at) = held
             .landings
             .iter()
             .position(|(step, _)| *step == asked.step)
         {
             let (_, buffer) = held.landings.swap_remove(at);
+            let (spans, reply) = (self.spans(asked.bundle), buffer.message.room());
             if is_read {
-                packing::exchange(plan, self.spans(asked.bundle), buffer.message.room());
+                packing::exchange(plan, spans, reply);
+            }
+            if received > due {
+                let pairs = spans.iter().filter(|span| plan.leg(span).values.is_some());
+                plan.enclosures.borrow_mut().push(Enclosure {
+                    pairs: pairs.copied().collect(),
+                    values: reply.slice(due..received),
+                    nic: rail.counters.clone(),
+                });
             }
             rail.give_back(buffer);
         }

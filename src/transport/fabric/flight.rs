@@ -130,6 +130,7 @@ impl<'a> Flight<'a> {
     fn restart(&mut self) {
         self.one_sided.rewind();
         self.asking.rewind();
+        self.plan.enclosures.take();
         let held = Held::new(self.one_sided.left() + self.asking.left());
         std::mem::replace(&mut self.held, held).abandon(self.fabric, self.plan, self.peers);
     }

@@ -107,9 +107,12 @@ impl Rail {
     }
 
     pub fn lease(&self) -> Result<Buffer> {
-        if let Some(buffer) = self.idle_buffers.lock().pop() {
-            return Ok(buffer);
+        let mut idle = self.idle_buffers.lock();
+        // A reader may still have to unpack an enclosure from one.
+        if let Some(at) = (idle.iter()).rposition(|buffer| !buffer.message.room().is_shared()) {
+            return Ok(idle.remove(at));
         }
+        drop(idle);
         let message = Message::new()?;
         let (start, len) = (message.room().start(), message.room().len());
         // SAFETY: a buffer drops its registration before its memory.
