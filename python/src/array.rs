@@ -6,7 +6,6 @@ use numpy::{PyArray1, PyArrayDescr, PyUntypedArray};
 use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::PySlice;
 
 use crate::anchors;
 use crate::blocking::blocking;
@@ -305,12 +304,9 @@ impl ArrayBase {
             return out.map_or_else(|| new(leading), |out| Ok(out.clone().into_any()));
         };
         let count = offsets.last().map_or(0, |&end| end as usize);
-        let offsets = PyArray1::from_vec(py, offsets).as_untyped().clone();
+        let offsets = PyArray1::from_slice(py, &offsets).as_untyped().clone();
         let pair = match out {
-            Some(out) => {
-                let front = out.get_item(PySlice::new(py, 0, count as isize, 1))?;
-                (front, offsets.into_any())
-            }
+            Some(out) => (ndarray::front(out, count)?, offsets.into_any()),
             None => (new(&[count])?, self.converted(offsets)?),
         };
         Ok(pair.into_pyobject(py)?.into_any())

@@ -10,6 +10,7 @@ use numpy::prelude::*;
 use numpy::{PyArrayDescr, PyUntypedArray};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+use pyo3::types::PySlice;
 
 pub(crate) type Ndarray<'py> = Bound<'py, PyUntypedArray>;
 type Dtype<'py> = Bound<'py, PyArrayDescr>;
@@ -96,7 +97,28 @@ pub(crate) fn view<'py>(
         let message = format!("{memory:?} are not a host array of {dtype} with shape {shape:?}");
         return Err(PyValueError::new_err(message));
     }
-    let (py, base) = (holder.py(), holder.clone().into_ptr());
+    based_on(holder, array)
+}
+
+/// `array[:count]`, for a writable array in C order that has so many rows.
+pub(crate) fn front<'py>(array: &Ndarray<'py>, count: usize) -> PyResult<Bound<'py, PyAny>> {
+    let is_plain = array.is_exact_instance_of::<PyUntypedArray>()
+        && array.is_c_contiguous()
+        && is_writable(array);
+    let mut shape = array.shape().to_vec();
+    match shape.first_mut().filter(|rows| is_plain && count <= **rows) {
+        Some(rows) => *rows = count,
+        None => return array.get_item(PySlice::new(array.py(), 0, count as isize, 1)),
+    }
+    let (start, flags) = (extent(array).0, npyffi::NPY_ARRAY_WRITEABLE);
+    // SAFETY: these are the first items of `array`, which the view will hold.
+    let view = unsafe { new(&array.dtype(), &shape, start, flags) }?;
+    based_on(array, view).map(Bound::into_any)
+}
+
+/// Makes a new `array` hold the `base` whose memory it shows.
+fn based_on<'py>(base: &Bound<'py, PyAny>, array: Ndarray<'py>) -> PyResult<Ndarray<'py>> {
+    let (py, base) = (base.py(), base.clone().into_ptr());
     // SAFETY: the array is new, and takes over the reference.
     match unsafe { PY_ARRAY_API.PyArray_SetBaseObject(py, array.as_array_ptr(), base) } {
         0 => Ok(array),

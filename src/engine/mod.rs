@@ -7,6 +7,7 @@ pub(crate) mod fuzzing;
 mod guests;
 mod jobs;
 pub(crate) mod kin;
+mod mapped;
 mod path;
 mod relay;
 mod standalone;

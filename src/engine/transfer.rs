@@ -1,11 +1,10 @@
 //! Carries out a plan: other nodes first, so that their round trips overlap the copies here.
 
-use std::ops::Range;
-use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
+use std::ptr::with_exposed_provenance_mut;
 
 use super::Core;
-use crate::transport::copy::{Belt, Conveyor, Run, copy_runs};
-use crate::transport::{Direction, Piece, Plan, Route, Span, local, mpi, quarantine};
+use crate::transport::copy::{Run, copy_runs};
+use crate::transport::{Direction, Plan, Route, Span, local, mpi, quarantine};
 use crate::{Deadline, Error, Result};
 
 /// A plan's spans, by route.
@@ -67,48 +66,6 @@ fn push<T>(list: &mut Vec<T>, item: T, most: usize) {
 }
 
 impl Core {
-    /// Adds pieces as [`Plan::extend`] does. A read of regions that are all mapped has no round
-    /// trip to start first, so it is copied at once, which hides the planning behind the memory.
-    #[inline(always)]
-    pub(crate) fn plan(
-        &self,
-        plan: &mut Plan<'_>,
-        local: usize,
-        positions: Range<usize>,
-        piece: impl Fn(usize) -> Piece,
-    ) -> usize {
-        let leg = plan.legs()[plan.legs().len() - 1];
-        let is_plain_copy = plan.direction == Direction::Read
-            && leg.targets.is_all_mapped()
-            && leg.memory.device().is_none()
-            && plan.spans().is_empty()
-            && quarantine::is_empty()
-            && !self.is_child();
-        if !is_plain_copy {
-            return plan.extend(local, positions, piece, |_, _| ());
-        }
-        let (mut belt, start) = (Belt::EMPTY, leg.memory.start());
-        let mut conveyor = Conveyor::new(&mut belt, leg.memory.len());
-        let end = plan.extend(
-            local,
-            positions,
-            piece,
-            #[inline(always)]
-            |span, region| {
-                let run = Run {
-                    from: with_exposed_provenance((region.address + span.remote) as usize),
-                    to: start.wrapping_add(span.local),
-                    len: span.len,
-                };
-                // SAFETY: as for the mapped spans in `transfer_on_host`.
-                unsafe { conveyor.push(run) };
-            },
-        );
-        conveyor.drain();
-        plan.mark_moved();
-        end
-    }
-
     /// Moves every span of `plan`, and returns when the bytes are visible.
     pub(crate) fn transfer(&self, plan: &Plan<'_>) -> Result<()> {
         if plan.spans().is_empty() {

@@ -26,7 +26,7 @@ pub(super) fn fetch(kind: Kind, fields: &[Checked], rows: &Rows<'_>) -> Result<V
             rows,
             source: Source::for_reading(first),
             early: Vec::new(),
-            extents: Vec::new(),
+            extents: Vec::with_capacity(fields.iter().filter(|it| it.is_ragged()).count()),
             enclosures: Vec::new(),
         };
         if fields.iter().any(Checked::is_ragged) {
@@ -53,6 +53,14 @@ impl<'a> Fetch<'a> {
     fn locate(&mut self) -> Result<()> {
         let (fields, rows, source) = (self.fields, self.rows, self.source);
         let ragged = || fields.iter().filter(|field| field.is_ragged());
+        if let (Source::Home, Rows::List(list)) = (source, rows)
+            && ragged().all(|field| ragged::are_mapped(&field.live))
+        {
+            for field in ragged() {
+                self.extents.push(Extents::of_mapped(&field.live, list)?);
+            }
+            return Ok(());
+        }
         // A plan has room for all enclosed rows at once.
         let welcome = rows.count().saturating_mul(fields.len()) < MOST_SPANS
             && ragged().all(Checked::may_be_enclosed);
@@ -79,9 +87,9 @@ impl<'a> Fetch<'a> {
         }
         batch.flush()?;
         self.enclosures = batch.plan.enclosures.take();
-        let each = ragged().zip(owners).zip(&pairs);
-        let extents = each.map(|((field, ranks), pairs)| Extents::new(&field.live, ranks, pairs));
-        self.extents = extents.collect::<Result<_>>()?;
+        for ((field, ranks), pairs) in ragged().zip(owners).zip(&pairs) {
+            (self.extents).push(Extents::new(&field.live, ranks, pairs.to_vec()?)?);
+        }
         Ok(())
     }
 

@@ -8,7 +8,7 @@ use super::layout::Place;
 use super::rows::{Rows, Runs};
 use crate::memory::Memory;
 use crate::transport::enclosure::{Enclosure, Pair, Values};
-use crate::transport::{Piece, Span};
+use crate::transport::{Piece, Span, Targets};
 use crate::{Error, Result};
 
 const PAIR: usize = size_of::<Pair>();
@@ -21,8 +21,7 @@ pub(super) fn add_pairs<'a>(
     pairs: &'a Memory,
     welcome: bool,
 ) -> Result<Vec<u32>> {
-    let offsets = live.offsets.as_ref().expect("the array is ragged");
-    batch.begin(&offsets.targets, pairs);
+    batch.begin(offsets_of(live), pairs);
     if welcome {
         batch.plan.welcome(Values {
             targets: &live.values.targets,
@@ -31,20 +30,36 @@ pub(super) fn add_pairs<'a>(
     }
     let mut ranks = vec![0; rows.count()];
     let cells = Cell::from_mut(&mut ranks[..]).as_slice_of_cells();
-    let pair_at = |position: usize, place: Place| {
-        cells[position].set(place.rank as u32);
-        (place.rank, place.row * size_of::<u64>() as u64, PAIR)
+    let piece = |position: usize, place: Place| {
+        let (rank, remote) = pair_at(place);
+        cells[position].set(rank as u32);
+        (rank, remote, PAIR)
     };
     if let (Source::Home, Rows::List(list)) = (source, rows) {
-        batch.extend_by_index(&live.layout, list, pair_at)?;
+        batch.extend_by_index(&live.layout, list, piece)?;
     } else {
         for at in 0..rows.count() {
             let row = rows.at(at, &live.facts.name, live.facts.len)?;
-            let (rank, remote, len) = pair_at(at, source.find(live, row));
+            let (rank, remote, len) = piece(at, source.find(live, row));
             batch.push(rank, remote, at * PAIR, len)?;
         }
     }
     Ok(ranks)
+}
+
+/// Whether the offsets can be had without a flight.
+pub(super) fn are_mapped(live: &Live) -> bool {
+    live.core.maps(offsets_of(live))
+}
+
+fn offsets_of(live: &Live) -> &Targets {
+    &live.offsets.as_ref().expect("the array is ragged").targets
+}
+
+/// The owner of a row, and where in its offsets the row's two lie.
+#[inline(always)]
+fn pair_at(place: Place) -> (usize, u64) {
+    (place.rank, place.row * size_of::<u64>() as u64)
 }
 
 /// Room for what [`add_pairs`] reads.
@@ -64,9 +79,19 @@ pub(super) struct Extents<'a> {
 }
 
 impl<'a> Extents<'a> {
+    /// Those of rows of the home copy, whose offsets [are mapped](are_mapped).
+    pub fn of_mapped(live: &'a Live, indices: &[i64]) -> Result<Self> {
+        let finder = live.layout.finder();
+        let places = indices
+            .iter()
+            .map(|&index| pair_at(finder.find_index(index)));
+        let (ranks, pairs) = live.core.read_pairs(offsets_of(live), places);
+        Self::new(live, ranks, pairs)
+    }
+
     /// The pairs come from peers, so they are not trusted.
-    pub fn new(live: &'a Live, ranks: Vec<u32>, pairs: &Memory) -> Result<Self> {
-        let (pairs, mut offsets) = (pairs.to_vec::<Pair>()?, vec![0; ranks.len() + 1]);
+    pub fn new(live: &'a Live, ranks: Vec<u32>, pairs: Vec<Pair>) -> Result<Self> {
+        let mut offsets = vec![0; ranks.len() + 1];
         let element_bytes = live.facts.schema.row_bytes() as u64;
         let (shards, mut total) = (live.values.targets.entries(), 0i64);
         for ((&rank, &[start, end]), offset) in ranks.iter().zip(&pairs).zip(&mut offsets[1..]) {

@@ -32,12 +32,14 @@ impl Run {
     /// As for one run of [`copy_runs`].
     #[inline(always)]
     unsafe fn copy(self) {
+        let Self { from, to, len } = self;
         // SAFETY: the caller's promise.
         unsafe {
-            match self.len {
-                // The two offsets of a ragged row; a constant length needs no call.
-                16 => self.to.copy_from_nonoverlapping(self.from, 16),
-                len => self.to.copy_from_nonoverlapping(self.from, len),
+            match len {
+                // A label, or the two offsets of a ragged row. A constant length needs no call.
+                8 => to.copy_from_nonoverlapping(from, 8),
+                16 => to.copy_from_nonoverlapping(from, 16),
+                _ => to.copy_from_nonoverlapping(from, len),
             }
         }
     }

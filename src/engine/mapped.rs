@@ -1,0 +1,94 @@
+//! Reads of regions that are all mapped. Those have no round trip to start first, so they need no
+//! finished plan.
+
+use std::ops::Range;
+use std::ptr::with_exposed_provenance;
+
+use super::Core;
+use crate::counters::Table;
+use crate::transport::copy::{Belt, Conveyor, Run};
+use crate::transport::enclosure::Pair;
+use crate::transport::{Direction, Piece, Plan, Targets, quarantine};
+
+impl Core {
+    /// Whether this process may copy from every one of `targets` without asking anybody.
+    #[inline]
+    pub(crate) fn maps(&self, targets: &Targets) -> bool {
+        targets.is_all_mapped() && !self.is_child()
+    }
+
+    /// Adds pieces as [`Plan::extend`] does, and copies them at once if they are mapped.
+    #[inline(always)]
+    pub(crate) fn plan(
+        &self,
+        plan: &mut Plan<'_>,
+        local: usize,
+        positions: Range<usize>,
+        piece: impl Fn(usize) -> Piece,
+    ) -> usize {
+        let leg = plan.legs()[plan.legs().len() - 1];
+        let is_plain_copy = plan.direction == Direction::Read
+            && self.maps(leg.targets)
+            && leg.memory.device().is_none()
+            && plan.spans().is_empty()
+            && quarantine::is_empty();
+        if !is_plain_copy {
+            return plan.extend(local, positions, piece, |_, _| ());
+        }
+        let (mut belt, start) = (Belt::EMPTY, leg.memory.start());
+        let mut conveyor = Conveyor::new(&mut belt, leg.memory.len());
+        let end = plan.extend(
+            local,
+            positions,
+            piece,
+            #[inline(always)]
+            |span, region| {
+                let run = Run {
+                    from: with_exposed_provenance((region.address + span.remote) as usize),
+                    to: start.wrapping_add(span.local),
+                    len: span.len,
+                };
+                // SAFETY: as for the mapped spans in `transfer_on_host`.
+                unsafe { conveyor.push(run) };
+            },
+        );
+        conveyor.drain();
+        plan.mark_moved();
+        end
+    }
+
+    /// Reads and counts a pair at each of `places`: a peer, and an offset in its region. Gives the
+    /// peers and the pairs.
+    ///
+    /// # Panics
+    /// Unless it [`maps`](Self::maps) the targets, and each pair lies inside its region.
+    #[inline(always)]
+    pub(crate) fn read_pairs(
+        &self,
+        targets: &Targets,
+        places: impl ExactSizeIterator<Item = (usize, u64)>,
+    ) -> (Vec<u32>, Vec<Pair>) {
+        const BYTES: u64 = size_of::<Pair>() as u64;
+        assert!(self.maps(targets));
+        let (entries, mut peers) = (targets.entries(), vec![0; places.len()]);
+        let addresses = places.zip(&mut peers).map(|((peer, offset), noted)| {
+            let region = &entries[peer];
+            assert!(offset.saturating_add(BYTES) <= region.len);
+            *noted = peer as u32;
+            [region.address + offset, 0]
+        });
+        let mut pairs: Vec<Pair> = addresses.collect();
+        // In a loop of its own, so that the processor waits for many at once.
+        for pair in &mut pairs {
+            // SAFETY: it lies inside a region that the targets keep mapped.
+            *pair = unsafe { with_exposed_provenance::<Pair>(pair[0] as usize).read_unaligned() };
+        }
+        let mut sheet = self.counters.ledger().sheet();
+        let (pieces, bytes) = sheet.peers(Table::Any, entries.len());
+        for &peer in &peers {
+            pieces[peer as usize] += 1;
+            bytes[peer as usize] += BYTES;
+        }
+        (peers, pairs)
+    }
+}
