@@ -21,7 +21,8 @@ use crate::transport::packing::Message;
 use crate::transport::{Peers, Service};
 use crate::{Deadline, Result};
 
-const MOST_IDLE_BUFFERS: usize = 16;
+/// A flight takes two for each peer, and a new one costs page faults.
+const MOST_IDLE_BUFFERS: usize = 48;
 /// How long a closing rail waits for what it has cancelled or sent.
 const LAST_COMPLETIONS: Duration = Duration::from_secs(1);
 
