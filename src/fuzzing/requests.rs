@@ -6,15 +6,17 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::{Parser, join, parts, settings};
 use crate::memory::Memory;
-use crate::transport::Service;
 use crate::transport::letters::Mailbox;
 use crate::transport::request::{Kind, Request, Wanted};
+use crate::transport::{Service, enclosure};
 
 pub(super) const REQUESTS: Parser = Parser { run, seeds };
 
 /// A writable region and a read-only one, with bytes around them that no request may touch.
 const REGIONS: [Range<usize>; 2] = [16..80, 96..160];
 const ROOM: usize = 100;
+/// The size of what a request asks to have enclosed.
+const ASKED: usize = size_of::<[u64; 3]>();
 
 #[derive(Default)]
 struct Delivered(AtomicUsize);
@@ -47,13 +49,21 @@ fn run(input: &[u8]) -> bool {
         let Some(given) = Request::parse(bytes) else {
             continue;
         };
+        let identity = |n: u64| regions.get(n as usize).map_or(0, |it| it.exposed().region);
         let rename = |wanted: Wanted| Wanted {
-            region: (regions.get(wanted.region as usize)).map_or(0, |it| it.exposed().region),
+            region: identity(wanted.region),
             ..wanted
         };
         let wanted: Vec<_> = given.wanted().map(rename).collect();
+        let mut payload = given.payload.to_vec();
+        if given.kind == Kind::ReadRagged {
+            for asked in payload.as_chunks_mut::<ASKED>().0 {
+                let [records, region, element_bytes] = bytemuck::cast(*asked);
+                *asked = bytemuck::cast([records, identity(region), element_bytes]);
+            }
+        }
         let secret = given.secret ^ service.secret;
-        let mut request = Request::new(given.kind, secret, &wanted, given.payload);
+        let mut request = Request::new(given.kind, secret, &wanted, &payload);
         (request.tag, request.sender) = (given.tag, given.sender);
         let bytes = encode(&request);
         let admitted = service.admit(&bytes);
@@ -74,6 +84,7 @@ fn run(input: &[u8]) -> bool {
 /// The reply that a read or a write is due.
 fn expect(request: &Request<'_>, model: &mut [u8]) -> Option<Vec<u8>> {
     let (regions, room) = match request.kind {
+        Kind::ReadRagged => return expect_ragged(request, model),
         Kind::Read => (&REGIONS[..], ROOM),
         Kind::Write => (&REGIONS[..1], request.payload.len()),
         _ => return None,
@@ -96,6 +107,15 @@ fn expect(request: &Request<'_>, model: &mut [u8]) -> Option<Vec<u8>> {
     })
 }
 
+/// A plain read's reply, and then that to a read of the values, which is empty if it is refused.
+fn expect_ragged(request: &Request<'_>, model: &mut [u8]) -> Option<Vec<u8>> {
+    let mut read = |wanted: &[Wanted]| expect(&Request::new(Kind::Read, 0, wanted, &[]), model);
+    let offsets = read(&request.wanted().collect::<Vec<_>>())?;
+    let values = read(&enclosure::wanted(request, &offsets).unwrap_or_default())?;
+    let fits = offsets.len() + values.len() <= ROOM;
+    Some([offsets, if fits { values } else { Vec::new() }].concat())
+}
+
 fn seeds() -> Vec<Vec<u8>> {
     let wanted = [[0u64, 60, 4], [0, 3, 2], [1, 0, 64]].map(bytemuck::cast::<_, Wanted>);
     let request = |kind, wanted, tag| {
@@ -103,7 +123,14 @@ fn seeds() -> Vec<Vec<u8>> {
         (request.tag, request.sender) = (tag, b"name");
         encode(&request)
     };
+    let pairs = [[0u64, 0, 32]].map(bytemuck::cast::<_, Wanted>);
+    let with_pairs =
+        |kind, words: &[u64]| encode(&Request::new(kind, 0, &pairs, bytemuck::cast_slice(words)));
     vec![
+        join(&[
+            with_pairs(Kind::Write, &[3, 5, 0, 9]),
+            with_pairs(Kind::ReadRagged, &[1, 1, 4]),
+        ]),
         join(&[
             request(Kind::Write, &wanted[..2], 9),
             request(Kind::Read, &wanted, 9),

@@ -66,7 +66,7 @@ pub(super) fn asked(plan: &Plan<'_>, spans: &[Span]) -> Vec<Asked> {
 
 /// The values that `request` asks for, given what was `read` for its records. `None` if the
 /// request or the offsets make no sense.
-pub(super) fn wanted(request: &Request<'_>, mut read: &[u8]) -> Option<Vec<Wanted>> {
+pub(crate) fn wanted(request: &Request<'_>, mut read: &[u8]) -> Option<Vec<Wanted>> {
     let (mut records, mut values) = (request.wanted(), Vec::with_capacity(request.wanted().len()));
     for asked in request.payload.chunks(size_of::<Asked>()) {
         let asked: Asked = bytemuck::try_pod_read_unaligned(asked).ok()?;
@@ -87,4 +87,38 @@ pub(super) fn wanted(request: &Request<'_>, mut read: &[u8]) -> Option<Vec<Wante
         }
     }
     Some(values)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::transport::request::Kind;
+
+    fn wanted_of(lens: &[u64], asked: &[[u64; 3]], read: &[u64]) -> Option<Vec<[u64; 3]>> {
+        let records: Vec<_> = lens
+            .iter()
+            .map(|&len| bytemuck::cast([0, 0, len]))
+            .collect();
+        let request = Request::new(Kind::ReadRagged, 0, &records, bytemuck::cast_slice(asked));
+        let values = wanted(&request, bytemuck::cast_slice(read))?;
+        Some(values.into_iter().map(bytemuck::cast).collect())
+    }
+
+    #[test]
+    fn each_pair_of_a_record_names_values_and_other_records_are_passed_over() {
+        let values = wanted_of(
+            &[32, 8, 16],
+            &[[1, 7, 4], [1, 0, 0], [1, 9, 2]],
+            &[1, 3, 5, 5, 99, 0, 6],
+        );
+        assert_eq!(values.unwrap(), [[7, 4, 8], [7, 20, 0], [9, 0, 12]]);
+    }
+
+    #[test]
+    fn nothing_is_enclosed_for_offsets_or_requests_that_make_no_sense() {
+        assert_eq!(wanted_of(&[16], &[[1, 7, 4]], &[3, 1]), None);
+        assert_eq!(wanted_of(&[16], &[[1, 7, 4]], &[0, u64::MAX]), None);
+        assert_eq!(wanted_of(&[8], &[[1, 7, 4]], &[0]), None);
+        assert_eq!(wanted_of(&[16], &[[u64::MAX, 7, 0]], &[0, 1]), None);
+    }
 }

@@ -4,12 +4,16 @@ import gc
 import itertools
 import os
 import signal
+import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import nearwire as nw
+from emulators import cxi
+from harness import TransferPath
 
 from .samples import assert_ragged, assert_same, part_of_rows, ragged, random_part, random_rows
 
@@ -170,3 +174,65 @@ def test_leaving_early_lets_go_of_the_indices_and_holds_up_nothing(launch, path)
         assert_same(batch[:40], WHOLE)
 
     launch(body, 2, path=path)
+
+
+def test_batches_whose_indices_refer_to_them_are_collected(store):
+    def index_batches(holder):
+        yield from itertools.repeat(0)
+
+    holder = []
+    indices = index_batches(holder)
+    watch = weakref.ref(indices)
+    holder.append(store.add("x", WHOLE).batches(indices))
+    del holder, indices
+    gc.collect()
+    assert watch() is None
+
+
+def test_the_indices_may_close_their_own_batches(store):
+    def index_batches():
+        yield from [0, 1]
+        batches.close()
+        yield 2
+
+    batches = store.add("x", np.arange(9)).batches(index_batches(), prefetch=1)
+    assert list(batches) == [0]
+
+
+def test_a_name_that_passes_to_another_array_is_followed(store):
+    store.add("x", np.arange(9))
+    batches = store.batches(["x"], [1, 2, 3], prefetch=0)
+    assert next(batches) == (1,)
+    store.remove("x")
+    with pytest.raises(KeyError, match="x"):
+        next(batches)
+    store.add("x", -np.arange(9))
+    assert list(batches) == [(-3,)]
+
+
+def test_threads_that_share_batches_get_each_once(store):
+    batches = store.add("x", np.arange(2000)).batches(range(2000))
+    with ThreadPoolExecutor(4) as pool:
+        shares = pool.map(list, [batches] * 4)
+    assert sorted(itertools.chain(*shares)) == list(range(2000))
+
+
+def test_a_batch_whose_wait_is_interrupted_comes_next(launch):
+    def body(rank):
+        def interrupt(*_):
+            raise KeyboardInterrupt
+
+        signal.signal(signal.SIGALRM, interrupt)
+        with rank.store() as store:
+            x = store.add("x", np.array([rank.rank]))
+            cxi.hold()
+            batches = x.batches([1 - rank.rank], prefetch=1)
+            while not cxi.counters()["reads"]:
+                time.sleep(0.01)
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, 0.2)
+                next(batches)
+            cxi.hold(False)
+            assert list(batches) == [1 - rank.rank]
+
+    launch(body, 2, path=TransferPath.strict(), isolated=True)

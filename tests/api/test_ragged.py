@@ -1,5 +1,7 @@
 """Ragged rows and reads of several arrays, on one rank."""
 
+import weakref
+
 import numpy as np
 import pytest
 
@@ -107,3 +109,15 @@ def test_mistakes_in_a_read_of_several_arrays_are_named(store):
         with pytest.raises(error, match=cause):
             store.read(names, [1], **options)
     assert out[0] == 0
+
+
+@pytest.mark.parametrize("kind", [np.ndarray, type("Subclass", (np.ndarray,), {})])
+def test_the_front_of_out_is_a_view_that_keeps_it(store, kind):
+    r = store.add_ragged("r", np.arange(14).reshape(7, 2), [0, 2, 2, 7])
+    out = np.zeros((6, 2), int).view(kind).copy()
+    watch = weakref.ref(out)
+    values, _ = r.read([0], out=out)
+    values += 1
+    assert (type(values), out[:3].tolist()) == (kind, [[1, 2], [3, 4], [0, 0]])
+    del out
+    assert watch() is values.base is not None
