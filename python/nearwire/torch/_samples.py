@@ -16,6 +16,7 @@ from .._errors import Error
 from .._store import Store
 from . import _columns, _graphs
 from ._layout import Field, Layout, array_name, layout_name
+from ._overriding import makes_samples_singly, overrides
 
 Rows = NDArray[np.int64]
 Decode = Callable[[Any, int], Any]
@@ -60,7 +61,7 @@ class Samples(torch.utils.data.Dataset[Any]):
         return self._samples(self._rows([operator.index(index)]))[0]
 
     def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
-        if self._is_customised() and type(self).__getitems__ is Samples.__getitems__:
+        if makes_samples_singly(self, Samples, "__getitem__"):
             return [self[index] for index in indices]
         return self._samples(self._rows(indices))
 
@@ -73,13 +74,9 @@ class Samples(torch.utils.data.Dataset[Any]):
         vars(twin).update(vars(self))
         return twin
 
-    def _is_customised(self) -> bool:
-        """Whether a subclass makes its own samples, which a batched read would pass by."""
-        return type(self).__getitem__ is not Samples.__getitem__
-
     def _gives_stored_samples(self) -> bool:
         """Whether a loader may read columns in place of calling `__getitems__`."""
-        is_ours = type(self).__getitems__ is Samples.__getitems__ and not self._is_customised()
+        is_ours = not overrides(self, Samples, "__getitem__", "__getitems__")
         return is_ours and self._decode is None
 
     def _rows(self, indices: Any) -> Rows:

@@ -9,6 +9,7 @@ import torch
 
 from .._arguments import int64s
 from ._layout import Layout
+from ._overriding import makes_samples_singly, overrides
 from ._samples import Rows, Samples
 
 
@@ -53,8 +54,7 @@ class WindowedDataset(torch.utils.data.Dataset[Any]):
         return self._windows([operator.index(index)])[0]
 
     def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
-        kind, ours = type(self), WindowedDataset
-        if kind.__getitem__ is not ours.__getitem__ and kind.__getitems__ is ours.__getitems__:
+        if makes_samples_singly(self, WindowedDataset, "__getitem__"):
             return [self[index] for index in indices]
         return self._windows(indices)
 
@@ -70,8 +70,7 @@ class WindowedDataset(torch.utils.data.Dataset[Any]):
 
     def _gives_stored_samples(self) -> bool:
         """As for `Samples`."""
-        kind, ours = type(self), WindowedDataset
-        return kind.__getitem__ is ours.__getitem__ and kind.__getitems__ is ours.__getitems__
+        return not overrides(self, WindowedDataset, "__getitem__", "__getitems__")
 
     def _windows(self, indices: Sequence[Any]) -> list[Any]:
         rows = self._rows(indices)

@@ -12,6 +12,7 @@ import nearwire as nw
 from nearwire import _dtypes
 from nearwire.torch._columns import tensor_dtype
 from nearwire.torch._layout import RECORDS, Field, array_name
+from nearwire.torch._overriding import makes_samples_singly, overrides
 from nearwire.torch._samples import Decode, Rows, Samples
 
 from .._store import PyDDStore
@@ -101,7 +102,7 @@ class DistSamples(Samples):
         self, indices: Sequence[Any], out: Mapping[Any, Any] | None = None
     ) -> list[Any]:
         """A list of samples. With `out`, from `alloc`, they are views of its first rows."""
-        if self._is_customised() and type(self).__getitems__ is DistSamples.__getitems__:
+        if makes_samples_singly(self, DistSamples, "__getitem__", "get"):
             return [self[index] for index in indices]
         if out is None and not self._reads_batches:
             return [DistSamples.get(self, index) for index in indices]
@@ -148,12 +149,8 @@ class DistSamples(Samples):
     def _expose_arrays(self) -> None:
         self._ddstore._variables.update({array.name: array for array in self._arrays.values()})
 
-    def _is_customised(self) -> bool:
-        kind = type(self)
-        return kind.__getitem__ is not DistSamples.__getitem__ or kind.get is not DistSamples.get
-
     def _gives_stored_samples(self) -> bool:
-        is_ours = type(self).__getitems__ is DistSamples.__getitems__ and not self._is_customised()
+        is_ours = not overrides(self, DistSamples, "__getitem__", "get", "__getitems__")
         return is_ours and self._decode is None and self._reads_batches
 
     def _fetch(self, fields: Sequence[Field], rows: Rows, out: Sequence[Any]) -> Sequence[Any]:
