@@ -131,8 +131,11 @@ def test_a_stream_that_stays_busy_times_out_and_nothing_lands_later(launch, kit,
     gpu_kits.run(launch, body, 1, kit, path=path)
 
 
+@pytest.mark.parametrize("failures", [0, 1])
 @pytest.mark.parametrize("kit", ["cuda", "hip"])
-def test_a_copy_that_timed_out_cannot_overwrite_a_later_read_on_the_host(launch, kit):
+def test_a_copy_that_timed_out_cannot_overwrite_a_later_read_on_the_host(launch, kit, failures):
+    """Also if the driver failed after it had taken the copy."""
+
     def body(rank, kit):
         shard, out = kit.put(rows(0)), np.zeros((2, 24), np.int32)
         with rank.store(timeout=3) as store, nw.pin(out):
@@ -141,7 +144,11 @@ def test_a_copy_that_timed_out_cannot_overwrite_a_later_read_on_the_host(launch,
             # No stream to follow, so the copy is the first thing that stalls.
             with mock.patch.object(nw._devices, "order", return_value=None):
                 with kit.driver.setting("paused"):
-                    with pytest.raises(nw.Timeout, match="has not finished a copy"):
+                    cause = "EventRecord" if failures else "has not finished a copy"
+                    with (
+                        kit.driver.failing("record_event", times=failures),
+                        pytest.raises(nw.Error if failures else nw.Timeout, match=cause),
+                    ):
                         on_gpu.read([5, 1], out=out)
                     with pytest.raises(nw.Error, match="still in flight"):
                         on_host.read([3, 4], out=out)

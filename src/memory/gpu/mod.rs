@@ -102,12 +102,12 @@ impl Gpu {
             std::mem::forget(held);
             return Err(queued.expect_err("a copy that was queued has an event"));
         };
-        let copying = Copying {
+        Ok(Copying {
             gpu: self.clone(),
             running: Some((stream, done, held)),
+            queued,
             limit,
-        };
-        queued.map(|()| copying)
+        })
     }
 
     /// Fails while a copy that was given up is still running after `limit`.
@@ -151,6 +151,8 @@ impl Drop for Gpu {
 pub(crate) struct Copying {
     gpu: Arc<Gpu>,
     running: Option<(Stream, Event, Held)>,
+    /// A failure is told at the end, since the runs before it are under way all the same.
+    queued: Result<()>,
     limit: Duration,
 }
 
@@ -169,7 +171,7 @@ impl Copying {
             Ok(()) => self.gpu.idle_streams.lock().push(stream),
             Err(_) => self.gpu.late.lock().push((done, held)),
         }
-        outcome
+        self.queued.clone().and(outcome)
     }
 }
 
