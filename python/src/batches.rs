@@ -46,6 +46,8 @@ impl Supply {
 struct State {
     supply: Option<Py<Supply>>,
     has_indices: bool,
+    /// How many threads are beginning a batch that is not yet `ahead`.
+    beginning: usize,
     ahead: VecDeque<Turn>,
 }
 
@@ -83,7 +85,7 @@ impl BatchesBase {
             state: Mutex::new(State {
                 supply: Some(supply.clone().unbind()),
                 has_indices: true,
-                ahead: VecDeque::new(),
+                ..State::default()
             }),
         };
         batches.fill(&supply, prefetch)?;
@@ -109,7 +111,9 @@ impl BatchesBase {
             Some(Turn::Planned(pending)) => pending.bind(py).call_method0(intern!(py, "wait")),
             Some(Turn::Failed(exception)) => Err(PyErr::from_value(exception.bind(py).clone())),
             None => {
-                self.close();
+                if self.lock().beginning == 0 {
+                    self.close();
+                }
                 return Ok(None);
             }
         };
@@ -149,27 +153,22 @@ impl BatchesBase {
 }
 
 impl BatchesBase {
-    /// Begins batches until `count` are ahead. Only what is no `Exception` is raised at once.
+    /// Begins batches until `count` are ahead.
     fn fill(&self, supply: &Bound<'_, Supply>, count: usize) -> PyResult<()> {
         let (py, supply) = (supply.py(), supply.get());
         let mut state = self.lock();
         while state.has_indices && state.ahead.len() < count {
+            state.beginning += 1;
             drop(state);
-            let indices = supply.index_batches.bind(py).clone().next();
-            let has_more = matches!(indices, Some(Ok(_)));
-            let turn = match indices.map(|indices| supply.begin(&indices?)).transpose() {
-                Ok(turn) => turn,
-                Err(error) if error.is_instance_of::<PyException>(py) => {
-                    Some(Turn::Failed(error.into_value(py).into_any()))
-                }
-                Err(error) => return Err(error),
-            };
+            let begun = supply.begin_next(py);
             state = self.lock();
             if state.supply.is_none() {
                 drop(state);
-                return Ok(());
+                return begun.map(drop);
             }
-            state.has_indices &= has_more;
+            state.beginning -= 1;
+            let (turn, may_have_more) = begun?;
+            state.has_indices &= may_have_more;
             state.ahead.extend(turn);
         }
         Ok(())
@@ -181,6 +180,22 @@ impl BatchesBase {
 }
 
 impl Supply {
+    /// The next batch if there is one, and whether more may follow. Only what is no `Exception`
+    /// is raised at once.
+    fn begin_next(&self, py: Python<'_>) -> PyResult<(Option<Turn>, bool)> {
+        // A consumer that is written in C, such as `list`, never looks for signals.
+        py.check_signals()?;
+        let indices = self.index_batches.bind(py).clone().next();
+        let may_have_more = matches!(indices, Some(Ok(_)));
+        let turn = match indices.map(|indices| self.begin(&indices?)).transpose() {
+            Err(error) if error.is_instance_of::<PyException>(py) => {
+                Some(Turn::Failed(error.into_value(py).into_any()))
+            }
+            turn => turn?,
+        };
+        Ok((turn, may_have_more))
+    }
+
     fn begin(&self, indices: &Bound<'_, PyAny>) -> PyResult<Turn> {
         match Ahead::start(&self.arrays, indices, self.ring.get())? {
             Some(ahead) => Ok(Turn::Whole(ahead)),

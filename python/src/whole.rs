@@ -3,6 +3,7 @@
 //! `None` leaves any other case, mistakes included, to `nearwire._reading`.
 
 use nearwire::raw::{self, Answer, Due, Job};
+use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
 
@@ -78,7 +79,12 @@ impl Ahead {
         match start(indices.py(), fields, rows, Due::Later) {
             Ok(job) => Ok(Some(Self { job, leading })),
             // Its name may have passed to another array.
-            Err(_) if arrays.iter().any(|array| array.get().raw.is_withdrawn()) => Ok(None),
+            Err(error)
+                if error.is_instance_of::<PyException>(indices.py())
+                    && arrays.iter().any(|array| array.get().raw.is_withdrawn()) =>
+            {
+                Ok(None)
+            }
             Err(error) => Err(error),
         }
     }

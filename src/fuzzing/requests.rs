@@ -16,7 +16,7 @@ pub(super) const REQUESTS: Parser = Parser { run, seeds };
 const REGIONS: [Range<usize>; 2] = [16..80, 96..160];
 const ROOM: usize = 100;
 /// The size of what a request asks to have enclosed.
-const ASKED: usize = size_of::<[u64; 3]>();
+const WISH: usize = size_of::<[u64; 3]>();
 
 #[derive(Default)]
 struct Delivered(AtomicUsize);
@@ -56,10 +56,10 @@ fn run(input: &[u8]) -> bool {
         };
         let wanted: Vec<_> = given.wanted().map(rename).collect();
         let mut payload = given.payload.to_vec();
-        if given.kind == Kind::ReadRagged {
-            for asked in payload.as_chunks_mut::<ASKED>().0 {
-                let [records, region, element_bytes] = bytemuck::cast(*asked);
-                *asked = bytemuck::cast([records, identity(region), element_bytes]);
+        if let (Kind::ReadRagged, Some(wishes)) = (given.kind, payload.get_mut(8..)) {
+            for wish in wishes.as_chunks_mut::<WISH>().0 {
+                let [records, region, element_bytes] = bytemuck::cast(*wish);
+                *wish = bytemuck::cast([records, identity(region), element_bytes]);
             }
         }
         let secret = given.secret ^ service.secret;
@@ -129,7 +129,7 @@ fn seeds() -> Vec<Vec<u8>> {
     vec![
         join(&[
             with_pairs(Kind::Write, &[3, 5, 0, 9]),
-            with_pairs(Kind::ReadRagged, &[1, 1, 4]),
+            with_pairs(Kind::ReadRagged, &[64, 1, 1, 4]),
         ]),
         join(&[
             request(Kind::Write, &wanted[..2], 9),

@@ -66,7 +66,7 @@ impl<'a> Fetch<'a> {
             && ragged().all(Checked::may_be_enclosed);
         if welcome {
             let early = fields.iter().map(|field| {
-                let is_early = !field.is_ragged() && field.destination.is_on_host();
+                let is_early = !field.is_ragged() && field.is_on_hosts();
                 is_early.then(|| field.settle(rows.count())).transpose()
             });
             self.early = early.collect::<Result<_>>()?;
@@ -76,6 +76,7 @@ impl<'a> Fetch<'a> {
         let core = &fields[0].live.core;
         let mut batch = Batch::new(core, Direction::Read, rows.count() * pairs.len());
         let mut owners = Vec::with_capacity(pairs.len());
+        // First, so that the number of an enclosure's leg is that of its extents.
         for (field, pairs) in ragged().zip(&pairs) {
             let wanted = (&*field.live, source, rows);
             owners.push(ragged::add_pairs(&mut batch, wanted, pairs, welcome)?);
@@ -118,7 +119,7 @@ impl<'a> Fetch<'a> {
             let ragged: Vec<_> = ragged.map(|(_, values)| values).collect();
             // Their buffers are free again before anything else is asked for.
             for enclosure in self.enclosures {
-                ragged::unpack(&mut batch, &enclosure, &mut extents, &ragged)?;
+                ragged::place_enclosed(&mut batch, &enclosure, &mut extents, &ragged)?;
             }
         }
         let mut extents_of = extents.iter();
@@ -147,10 +148,14 @@ impl Checked {
         self.live.offsets.is_some()
     }
 
-    /// Whether whole values go from host memory at owners who are asked, to host memory here.
+    fn is_on_hosts(&self) -> bool {
+        self.destination.is_on_host() && !self.live.values.targets.has_gpu()
+    }
+
+    /// Whether whole values come from owners who are asked, with no GPU at either end.
     fn may_be_enclosed(&self) -> bool {
         self.live.values.targets.far_route() == Some(Route::AskFar)
-            && self.destination.is_on_host()
+            && self.is_on_hosts()
             && self.runs.len == self.live.facts.schema.row_bytes()
     }
 

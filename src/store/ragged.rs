@@ -168,7 +168,7 @@ impl<'a> Extents<'a> {
 
 /// Moves the values of `enclosure` to their places. For each leg of the plan that it came with,
 /// `extents` and `results` have an item.
-pub(super) fn unpack<'a>(
+pub(super) fn place_enclosed<'a>(
     batch: &mut Batch<'a>,
     enclosure: &Enclosure,
     extents: &mut [Extents<'a>],

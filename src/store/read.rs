@@ -71,7 +71,7 @@ impl RawArray {
     }
 }
 
-/// Reads the same `rows` of every field, all of one store, in one flight; in up to two if any is ragged.
+/// Reads the same `rows` of every field, all of one store, in at most two flights.
 pub fn read(fields: Vec<Field>, rows: &Rows<'_>) -> Result<Vec<Answer>> {
     fetch(Kind::Read, &check(fields, rows)?, rows)
 }

@@ -95,6 +95,7 @@ mod tests {
         assert!(!admits(Kind::Read, doors.guest_secret));
         doors.open_to_guests(Arc::new(Polite));
         assert!(admits(Kind::Read, doors.guest_secret));
+        assert!(admits(Kind::ReadRagged, doors.guest_secret));
         assert!(!admits(Kind::Read, doors.guest_secret ^ 1));
         for kind in [Kind::Write, Kind::Letter, Kind::LastLetter, Kind::Relay] {
             assert!(!admits(kind, doors.guest_secret));

@@ -1,8 +1,8 @@
 //! An owner that is asked for the offsets of ragged rows encloses their values, if all of those
 //! fit in its reply. That spares the reader its second round trip.
 //!
-//! The payload of such a request is a list of [`Asked`]. The reply is that of a plain read,
-//! followed by the values of every pair in turn, or by nothing.
+//! The payload of such a request is the most bytes to enclose, as a `u64`, and a list of [`Wish`].
+//! The reply is that of a plain read, followed by the values of every pair in turn, or by nothing.
 #![forbid(unsafe_code)]
 
 use std::sync::Arc;
@@ -36,52 +36,52 @@ pub(crate) struct Enclosure {
 /// What is wanted for the request's next `records`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct Asked {
+struct Wish {
     records: u64,
     region: u64,
     /// 0 if they are no pairs, or no values are wanted.
     element_bytes: u64,
 }
 
-/// What to ask of the owner of `spans`, which is nothing unless values are wanted for some.
-pub(super) fn asked(plan: &Plan<'_>, spans: &[Span]) -> Vec<Asked> {
-    if plan.legs().iter().all(|leg| leg.values.is_none()) {
-        return Vec::new();
-    }
+/// The payload that asks the owner of `spans` for up to `room` bytes, if values are wanted at all.
+pub(super) fn payload(plan: &Plan<'_>, spans: &[Span], room: usize) -> Option<Vec<u8>> {
     let legs = spans.chunk_by(|span, next| span.leg == next.leg);
-    let asked = legs.map(|spans| {
-        let (values, peer) = (plan.leg(&spans[0]).values, spans[0].peer as usize);
-        Asked {
+    let values = |spans: &[Span]| plan.leg(&spans[0]).values;
+    legs.clone().find_map(values)?;
+    let mut payload = (room as u64).to_ne_bytes().to_vec();
+    for spans in legs {
+        let peer = spans[0].peer as usize;
+        payload.extend(bytemuck::bytes_of(&Wish {
             records: spans.len() as u64,
-            region: values.map_or(0, |values| values.targets.entry(peer).region),
-            element_bytes: values.map_or(0, |values| values.element_bytes as u64),
-        }
-    });
-    let asked: Vec<_> = asked.collect();
-    match asked.iter().any(|asked| asked.element_bytes > 0) {
-        true => asked,
-        false => Vec::new(),
+            region: values(spans).map_or(0, |values| values.targets.entry(peer).region),
+            element_bytes: values(spans).map_or(0, |values| values.element_bytes as u64),
+        }));
     }
+    Some(payload)
 }
 
-/// The values that `request` asks for, given what was `read` for its records. `None` if the
-/// request or the offsets make no sense.
+/// The values that `request` asks for, given what was `read` for its records. `None` if they are
+/// too many, or if the request or the offsets make no sense.
 pub(crate) fn wanted(request: &Request<'_>, mut read: &[u8]) -> Option<Vec<Wanted>> {
-    let (mut records, mut values) = (request.wanted(), Vec::with_capacity(request.wanted().len()));
-    for asked in request.payload.chunks(size_of::<Asked>()) {
-        let asked: Asked = bytemuck::try_pod_read_unaligned(asked).ok()?;
-        for _ in 0..asked.records {
+    let (room, wishes) = request.payload.split_first_chunk()?;
+    let (mut room, mut records) = (u64::from_ne_bytes(*room), request.wanted());
+    let mut values = Vec::with_capacity(records.len());
+    for wish in wishes.chunks(size_of::<Wish>()) {
+        let wish: Wish = bytemuck::try_pod_read_unaligned(wish).ok()?;
+        for _ in 0..wish.records {
             let pairs;
             (pairs, read) = read.split_at_checked(records.next()?.len as usize)?;
-            if asked.element_bytes == 0 {
+            if wish.element_bytes == 0 {
                 continue;
             }
             for pair in pairs.chunks(size_of::<Pair>()) {
                 let [start, end]: Pair = bytemuck::try_pod_read_unaligned(pair).ok()?;
+                let len = end.checked_sub(start)?.checked_mul(wish.element_bytes)?;
+                room = room.checked_sub(len)?;
                 values.push(Wanted {
-                    region: asked.region,
-                    offset: start.checked_mul(asked.element_bytes)?,
-                    len: end.checked_sub(start)?.checked_mul(asked.element_bytes)?,
+                    region: wish.region,
+                    offset: start.checked_mul(wish.element_bytes)?,
+                    len,
                 });
             }
         }
@@ -94,12 +94,20 @@ mod tests {
     use super::*;
     use crate::transport::request::Kind;
 
-    fn wanted_of(lens: &[u64], asked: &[[u64; 3]], read: &[u64]) -> Option<Vec<[u64; 3]>> {
+    const ROOM: u64 = 20;
+
+    fn wanted_of(lens: &[u64], wishes: &[[u64; 3]], read: &[u64]) -> Option<Vec<[u64; 3]>> {
         let records: Vec<_> = lens
             .iter()
             .map(|&len| bytemuck::cast([0, 0, len]))
             .collect();
-        let request = Request::new(Kind::ReadRagged, 0, &records, bytemuck::cast_slice(asked));
+        let payload = [&[ROOM], wishes.as_flattened()].concat();
+        let request = Request::new(
+            Kind::ReadRagged,
+            0,
+            &records,
+            bytemuck::cast_slice(&payload),
+        );
         let values = wanted(&request, bytemuck::cast_slice(read))?;
         Some(values.into_iter().map(bytemuck::cast).collect())
     }
@@ -112,6 +120,12 @@ mod tests {
             &[1, 3, 5, 5, 99, 0, 6],
         );
         assert_eq!(values.unwrap(), [[7, 4, 8], [7, 20, 0], [9, 0, 12]]);
+    }
+
+    #[test]
+    fn nothing_is_enclosed_beyond_the_readers_room() {
+        assert!(wanted_of(&[32], &[[1, 7, 1]], &[0, ROOM, 4, 4]).is_some());
+        assert_eq!(wanted_of(&[32], &[[1, 7, 1]], &[0, ROOM, 4, 5]), None);
     }
 
     #[test]

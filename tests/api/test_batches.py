@@ -1,9 +1,11 @@
 """Batches that are read ahead, in a ring of buffers."""
 
+import collections
 import gc
 import itertools
 import os
 import signal
+import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -217,12 +219,37 @@ def test_threads_that_share_batches_get_each_once(store):
     assert sorted(itertools.chain(*shares)) == list(range(2000))
 
 
+def test_a_batch_that_one_thread_is_beginning_survives_anothers_end(store):
+    class Slow:
+        def __array__(self, *_, **__):
+            entered.set()
+            assert ended.wait(60)
+            return np.array([7])
+
+    entered, ended = threading.Event(), threading.Event()
+    batches = store.add("x", np.arange(9)).batches([Slow()], prefetch=0)
+    with ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(list, batches)
+        assert entered.wait(60)
+        assert list(batches) == []
+        ended.set()
+        assert slow.result() == [7]
+
+
+def test_a_consumer_that_runs_no_python_code_can_be_interrupted(launch):
+    def body(rank):
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        with rank.store() as store, pytest.raises(KeyboardInterrupt):
+            batches = store.add("x", WHOLE).batches(itertools.repeat(0))
+            signal.setitimer(signal.ITIMER_REAL, 0.1)
+            collections.deque(batches, 0)
+
+    launch(body, 1, isolated=True)
+
+
 def test_a_batch_whose_wait_is_interrupted_comes_next(launch):
     def body(rank):
-        def interrupt(*_):
-            raise KeyboardInterrupt
-
-        signal.signal(signal.SIGALRM, interrupt)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
         with rank.store() as store:
             x = store.add("x", np.array([rank.rank]))
             cxi.hold()

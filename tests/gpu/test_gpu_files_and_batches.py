@@ -1,5 +1,7 @@
 """Files to and from GPU shards, and batches that are read ahead into GPU memory."""
 
+import collections
+
 import gpu_kits
 import numpy as np
 import pytest
@@ -35,9 +37,11 @@ def test_a_dropped_batch_is_not_overwritten_while_its_stream_may_read_it(launch,
         wanted = [[row] for row in range(9)]
         with rank.store() as store:
             x = store.add("x", whole)
+            ahead, start = collections.deque(maxlen=3), x._start
+            x._start = lambda *arguments: ahead.append(start(*arguments)) or ahead[-1]
             batches = x.batches(wanted, 3, device=kit.device, stream=kit.argument(stream))
             first = next(batches)
-            for pending in batches._ahead:
+            for pending in ahead:
                 pending.wait()
             # The address alone, as a kernel that has been queued holds it.
             address, seen = first._memory.address, np.zeros_like(whole[0])
@@ -45,7 +49,7 @@ def test_a_dropped_batch_is_not_overwritten_while_its_stream_may_read_it(launch,
                 kit.driver._copy(stream.handle, kit.ordinal, seen.ctypes.data, address, seen.nbytes)
                 del first
                 later = [next(batches) for _ in range(3)]
-                for pending in batches._ahead:
+                for pending in ahead:
                     gpu_kits.give_a_chance(pending)
             stream.synchronize()
             np.testing.assert_array_equal(seen, whole[0])

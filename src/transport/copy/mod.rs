@@ -13,8 +13,6 @@ const NEAR: usize = 6;
 const NEAR_LINES: usize = 4;
 /// How many runs wait on a [`Conveyor`].
 const BELT: usize = 128;
-/// Long runs of this size in all would only push everything else out of the caches.
-const BEYOND_CACHES: usize = 16 << 20;
 
 /// Bytes to copy within this address space.
 #[derive(Debug, Clone, Copy)]
@@ -59,15 +57,14 @@ pub unsafe fn copy_runs(runs: &[Run]) {
 ///
 /// # Safety
 /// As for [`copy_runs`].
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
 #[inline(never)]
 unsafe fn copy_requested(runs: &[Run], total: usize) {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx") {
         // SAFETY: the caller's promise, and the processor has the instructions.
-        return unsafe { vectors::copy_runs(runs, total >= BEYOND_CACHES) };
+        return unsafe { vectors::copy_runs(runs, total) };
     }
-    // Other processors notice by themselves that whole lines are written.
-    let _ = total >= BEYOND_CACHES;
     for (at, run) in runs.iter().enumerate() {
         request_after(runs, at);
         // SAFETY: the caller's promise.
@@ -154,13 +151,10 @@ pub(crate) fn prefetch(address: *const u8) {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, target_arch = "x86_64"))]
 mod tests {
+    use super::vectors::{BEYOND_CACHES, LONG, WIDE};
     use super::*;
-
-    // Where copying changes its ways.
-    const WIDE: usize = 2 << 10;
-    const LONG: usize = 32 << 10;
 
     #[test]
     fn runs_of_every_length_and_alignment_arrive_and_touch_nothing_else() {

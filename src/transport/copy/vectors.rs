@@ -9,14 +9,18 @@ use super::{LINE, Run, request_after};
 
 /// How many runs of at least [`WIDE`] bytes are copied abreast.
 const LANES: usize = 4;
-const WIDE: usize = 2 << 10;
+pub(super) const WIDE: usize = 2 << 10;
 /// A run of this length makes all the lanes by itself.
-const LONG: usize = 32 << 10;
+pub(super) const LONG: usize = 32 << 10;
+/// Long runs of this size in all would only push everything else out of the caches.
+pub(super) const BEYOND_CACHES: usize = 16 << 20;
 
+/// For runs out of `total` bytes in all.
+///
 /// # Safety
 /// As for [`super::copy_runs`].
 #[target_feature(enable = "avx")]
-pub(super) unsafe fn copy_runs(runs: &[Run], is_beyond_caches: bool) {
+pub(super) unsafe fn copy_runs(runs: &[Run], total: usize) {
     let mut at = 0;
     while let Some(&run) = runs.get(at) {
         request_after(runs, at);
@@ -25,7 +29,7 @@ pub(super) unsafe fn copy_runs(runs: &[Run], is_beyond_caches: bool) {
             match run.len {
                 LINE..WIDE => copy(run),
                 ..LINE => run.copy(),
-                LONG.. if is_beyond_caches => copy_past_caches(run),
+                LONG.. if total >= BEYOND_CACHES => copy_past_caches(run),
                 LONG.. => copy_abreast(lanes_of(run)),
                 _ => match runs[at..].first_chunk().filter(|lanes| are_lanes(lanes)) {
                     Some(&lanes) => {

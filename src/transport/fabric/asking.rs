@@ -1,6 +1,7 @@
 //! The reader's side of requests. The receive for each reply is posted before its request leaves,
 //! straight into the caller's buffer where the rows lie together there.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use super::Fabric;
@@ -31,8 +32,8 @@ const FEWEST_LONE: usize = 4;
 struct Asked {
     bundle: usize,
     step: usize,
-    /// Whether the reply may be longer than its spans.
-    may_enclose: bool,
+    /// How long its reply may be. Whatever passes the shortest is an enclosure.
+    reply: RangeInclusive<usize>,
 }
 
 #[derive(Default)]
@@ -164,27 +165,24 @@ impl Asking {
         let rail = &fabric.rails()[index];
         let (address, _) = peers.reach.get(peers, peer, index, rail)?;
         let is_read = plan.direction == Direction::Read;
-        // Each enclosure keeps a buffer until the whole flight has ended.
-        let values = match self.count <= MOST_REQUESTS && bytes <= CHUNK {
-            true => enclosure::asked(plan, spans),
-            false => Vec::new(),
-        };
-        let may_enclose = !values.is_empty();
+        // Each enclosure keeps a buffer until the flight has ended, so they share the window.
+        let spare = (self.window / self.count).min(MESSAGE_BYTES.saturating_sub(bytes));
+        let wishes = (self.count <= MOST_REQUESTS && spare > 0)
+            .then(|| enclosure::payload(plan, spans, spare))
+            .flatten();
+        let due = if is_read { bytes } else { DONE.len() };
+        let reply = due..=due + wishes.as_ref().map_or(0, |_| spare);
         let mut outgoing = rail.lease()?;
         let mut landing = None;
         let room = match packing::contiguous(plan, spans)
-            .filter(|_| is_read && !may_enclose && fabric.lands_in_place())
+            .filter(|_| is_read && wishes.is_none() && fabric.lands_in_place())
         {
             Some(start) => Local {
                 start,
                 len: bytes,
                 descriptor: held.descriptor(fabric, plan, &spans[0], index)?,
             },
-            None => landing.insert(rail.lease()?).front(match is_read {
-                true if may_enclose => MESSAGE_BYTES,
-                true => bytes,
-                false => DONE.len(),
-            }),
+            None => landing.insert(rail.lease()?).front(*reply.end()),
         };
         let writes = (room.start.addr(), if landing.is_none() { bytes } else { 0 });
         let (step, tag) = (held.steps().len(), fabric.progress.new_tag());
@@ -208,10 +206,10 @@ impl Asking {
             Some((_, bytes)) => ((Kind::Notify, Vec::new()), &bytes[..]),
             None => (
                 self.bundles.wanted(plan, &self.bundles.list[self.next]),
-                bytemuck::cast_slice(&values),
+                wishes.as_deref().unwrap_or_default(),
             ),
         };
-        let kind = if may_enclose { Kind::ReadRagged } else { kind };
+        let kind = wishes.as_ref().map_or(kind, |_| Kind::ReadRagged);
         let mut request = Request::new(kind, peers.secret(peer), &wanted, payload);
         (request.tag, request.sender) = (tag, rail.endpoint().name());
         outgoing.message.set_request(&request);
@@ -221,7 +219,7 @@ impl Asking {
         self.asked.push(Asked {
             bundle: self.next,
             step,
-            may_enclose,
+            reply,
         });
         Ok(true)
     }
@@ -239,13 +237,8 @@ impl Asking {
         let step = &held.steps()[asked.step];
         let (rail, received) = (&fabric.rails()[usize::from(step.rail)], step.received());
         let is_read = plan.direction == Direction::Read;
-        let due = if is_read { bytes } else { DONE.len() };
-        let longest = if asked.may_enclose {
-            MESSAGE_BYTES
-        } else {
-            due
-        };
-        let Some(received) = received.filter(|len| (due..=longest).contains(len)) else {
+        let due = *asked.reply.start();
+        let Some(received) = received.filter(|len| asked.reply.contains(len)) else {
             return Err(match self.notification {
                 Some(_) => peers.refused_notification(peer),
                 None => peers.refused(peer),
