@@ -13,7 +13,8 @@ use crate::{Error, Result};
 
 /// A plan is carried out when it has this many spans, which bounds the memory of any batch.
 pub(super) const MOST_SPANS: usize = 1 << 15;
-/// In a large group, the owners of this many rows are requested from memory together.
+/// The owners of this many rows are found together. In a large group they are first requested from
+/// memory.
 const REQUESTED: usize = 128;
 
 /// Which copy of an array to use.
@@ -176,14 +177,24 @@ impl<'a> Batch<'a> {
                 move |_, place| (place.rank, place.row * row_bytes as u64, row_bytes),
             );
         }
-        let mut local = 0;
-        for position in 0..rows.count() {
-            let place = source.find(live, rows.at(position, name, len)?);
-            let remote = place.row * row_bytes as u64;
-            for &offset in runs.offsets.iter() {
-                self.push(place.rank, remote + offset as u64, local, runs.len)?;
-                local += runs.len;
+        let (mut local, mut starts) = (0, [(0, 0); REQUESTED]);
+        let (offsets, run_bytes) = (&runs.offsets[..], runs.len);
+        for first in (0..rows.count()).step_by(REQUESTED) {
+            let starts = &mut starts[..REQUESTED.min(rows.count() - first)];
+            for (position, start) in (first..).zip(&mut *starts) {
+                let place = source.find(live, rows.at(position, name, len)?);
+                *start = (place.rank, place.row * row_bytes as u64);
             }
+            let starts = &*starts;
+            local = self.extend(
+                local,
+                starts.len() * offsets.len(),
+                #[inline(always)]
+                move |at| {
+                    let (rank, start) = starts[at / offsets.len()];
+                    (rank, start + offsets[at % offsets.len()] as u64, run_bytes)
+                },
+            )?;
         }
         Ok(())
     }

@@ -30,15 +30,27 @@ impl Run {
     /// As for one run of [`copy_runs`].
     #[inline(always)]
     unsafe fn copy(self) {
-        let Self { from, to, len } = self;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller's promise, and each length has both its ends.
         unsafe {
-            match len {
-                // A label, or the two offsets of a ragged row. A constant length needs no call.
-                8 => to.copy_from_nonoverlapping(from, 8),
-                16 => to.copy_from_nonoverlapping(from, 16),
-                _ => to.copy_from_nonoverlapping(from, len),
+            match self.len {
+                4..=8 => self.copy_ends::<4>(),
+                9..=16 => self.copy_ends::<8>(),
+                17..=32 => self.copy_ends::<16>(),
+                33..=64 => self.copy_ends::<32>(),
+                len => self.to.copy_from_nonoverlapping(self.from, len),
             }
+        }
+    }
+
+    /// Copies its first and its last `BYTES`, which as a constant length need no call.
+    ///
+    /// # Safety
+    /// As for [`copy`](Self::copy), and it must have so many.
+    #[inline(always)]
+    unsafe fn copy_ends<const BYTES: usize>(self) {
+        for at in [0, self.len - BYTES] {
+            // SAFETY: the caller's promise.
+            unsafe { (self.to.add(at)).copy_from_nonoverlapping(self.from.add(at), BYTES) };
         }
     }
 }
@@ -162,10 +174,6 @@ mod tests {
         let mut source = vec![0; 2 * LONG];
         random.fill(&mut source);
         let edges = [
-            0,
-            1,
-            16,
-            LINE - 1,
             LINE,
             LINE + 1,
             WIDE - 1,
@@ -178,6 +186,7 @@ mod tests {
         ];
         for total in [0, BEYOND_CACHES] {
             let mut lens = edges.repeat(3);
+            lens.extend(0..LINE);
             random.shuffle(&mut lens);
             lens.extend((0..BELT + 1).map(|_| random.usize(WIDE..2 * WIDE)));
             let mut copied = vec![0; lens.iter().map(|len| len + 1).sum()];
