@@ -1,128 +1,28 @@
 //! The base of `nearwire.Array`. Common reads never leave it; the rest go to the subclass.
 
-use nearwire::raw::{self, Answer, Destination, Field, Memory, RawArray, Rows};
+use nearwire::raw::{self, Answer, Destination, Field, Memory, RawArray, Rows, Stride};
 use numpy::prelude::*;
 use numpy::{PyArray1, PyArrayDescr, PyUntypedArray};
 use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::types::PyTuple;
 
 use crate::anchors;
 use crate::blocking::blocking;
 use crate::errors::raise;
+use crate::handle::{Handle, gpu_of};
 use crate::memory::PyMemory;
 use crate::ndarray::{self, Ndarray};
+use crate::part::Part;
 use crate::rows::{self, Common};
-use crate::store::Store;
 
 /// Up to here a copy is over sooner than another thread could take the GIL and give it back.
 const TINY_BYTES: usize = 8 << 10;
 
 type Object<'py> = Bound<'py, PyAny>;
 
-/// An array as the store gives it, before it has a Python class.
-#[pyclass(frozen, module = "nearwire._native")]
-pub(crate) struct Handle(pub RawArray);
-
-#[pymethods]
-impl Handle {
-    #[getter]
-    fn name(&self) -> &str {
-        self.0.name()
-    }
-
-    #[getter]
-    fn note(&self) -> &str {
-        self.0.note()
-    }
-
-    #[getter]
-    fn dtype(&self) -> &str {
-        &self.0.schema().dtype
-    }
-
-    #[getter]
-    fn row_shape(&self) -> Vec<usize> {
-        self.0.schema().row_shape.clone()
-    }
-
-    #[getter]
-    fn registers_buffers(&self) -> bool {
-        self.0.registers_buffers()
-    }
-
-    #[getter]
-    fn ragged(&self) -> bool {
-        self.0.schema().ragged
-    }
-
-    #[getter]
-    fn withdrawn(&self) -> bool {
-        self.0.is_withdrawn()
-    }
-
-    #[getter]
-    fn is_mapped(&self) -> bool {
-        self.0.is_mapped()
-    }
-
-    fn ticket(&self) -> PyResult<Vec<u8>> {
-        self.0.ticket().map_err(raise)
-    }
-
-    #[staticmethod]
-    fn redeem(py: Python<'_>, ticket: &[u8]) -> PyResult<(Store, Self)> {
-        let array = blocking(py, || RawArray::redeem(ticket))?;
-        Ok((Store(array.store().clone()), Self(array)))
-    }
-
-    /// The GPU that holds this rank's shard.
-    #[getter]
-    fn device(&self) -> Option<String> {
-        gpu_of(&self.0).map(|device| device.to_string())
-    }
-
-    fn local_rows(&self) -> (u64, u64) {
-        let rows = self.0.local_rows();
-        (rows.start, rows.end)
-    }
-
-    fn local(&self) -> PyResult<PyMemory> {
-        self.0.local().map(PyMemory::from).map_err(raise)
-    }
-
-    fn local_offsets<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyArray1<i64>>> {
-        let offsets = blocking(py, || self.0.local_offsets())?;
-        Ok(PyArray1::from_iter(
-            py,
-            offsets.into_iter().map(|at| at as i64),
-        ))
-    }
-
-    /// As JSON.
-    fn path_to(&self, rank: usize) -> PyResult<String> {
-        Ok(serde_json::json!(self.0.path_to(rank).map_err(raise)?).to_string())
-    }
-
-    fn write(&self, rows: &Object<'_>, values: &PyMemory) -> PyResult<()> {
-        let (py, rows) = (rows.py(), rows::prepared(rows)?);
-        blocking(py, || self.0.write(&rows, values.memory()))
-    }
-
-    /// The offsets that a read of these ragged rows would give.
-    fn offsets<'py>(&self, rows: &Object<'py>) -> PyResult<Bound<'py, PyArray1<i64>>> {
-        let (py, rows) = (rows.py(), rows::prepared(rows)?);
-        let field = Field {
-            array: self.0.clone(),
-            part: Vec::new(),
-            destination: Destination::Nowhere,
-        };
-        let answer = blocking(py, || raw::read(vec![field], &rows))?.swap_remove(0);
-        Ok(PyArray1::from_vec(py, answer.offsets.unwrap_or_default()))
-    }
-}
-
-/// Answers `read` and indexing for whole rows in host memory, and leaves every other
+/// Answers `read` and indexing for whole rows and plain parts in host memory, and leaves every other
 /// case, mistakes included, to the subclass's `_read` and `_index`.
 #[pyclass(frozen, subclass, module = "nearwire._native")]
 pub(crate) struct ArrayBase {
@@ -166,12 +66,20 @@ impl ArrayBase {
     fn __getitem__<'py>(slf: &Bound<'py, Self>, key: &Object<'py>) -> PyResult<Object<'py>> {
         let (py, this) = (slf.py(), slf.get());
         match Common::of(key, this.raw.len()).filter(|_| this.is_on_host) {
-            Some(common) if !this.raw.schema().ragged => this.read_new(py, common),
+            Some(common) if !this.raw.schema().ragged => this.read_new(py, common, None),
             Some(common) if common.shape().is_empty() => {
                 this.read_ragged(py, common, None)?.get_item(0)
             }
             Some(common) => this.read_ragged(py, common, None),
-            None => slf.call_method1(intern!(py, "_index"), (key,)),
+            None => {
+                if let Ok(entries) = key.cast_exact::<PyTuple>()
+                    && let Ok(indices) = entries.get_item(0)
+                    && let Some(result) = this.read_part(&indices, entries.iter().skip(1), None)?
+                {
+                    return Ok(result);
+                }
+                slf.call_method1(intern!(py, "_index"), (key,))
+            }
         }
     }
 
@@ -197,40 +105,87 @@ impl ArrayBase {
             let ragged = this.raw.schema().ragged;
             match out.map(|out| out.cast::<PyUntypedArray>()) {
                 None if ragged => return this.read_ragged(py, common, None),
-                None => return this.read_new(py, common),
+                None => return this.read_new(py, common, None),
                 Some(Ok(out)) if ragged && this.takes(Some(out), &[]) => {
                     return this.read_ragged(py, common, Some(out));
                 }
-                Some(Ok(out)) if !ragged && this.fits(out, common.shape()) => {
-                    this.fill(out, common.rows)?;
+                Some(Ok(out)) if !ragged && this.fits(out, common.shape(), None) => {
+                    this.fill(out, common.rows, &[])?;
                     return Ok(out.clone().into_any());
                 }
                 Some(_) => {}
             }
+        }
+        if let (Some(part), None) = (part, device)
+            && let Some(result) = match part.cast_exact::<PyTuple>() {
+                Ok(entries) => this.read_part(indices, entries, out),
+                Err(_) => this.read_part(indices, [part.clone()], out),
+            }?
+        {
+            return Ok(result);
         }
         slf.call_method1(intern!(py, "_read"), (indices, out, part, device, stream))
     }
 }
 
 impl ArrayBase {
-    /// Whether `out` holds plain rows, after the `leading` axes.
+    /// Whether `out` holds plain rows, or `part` of each, after the `leading` axes.
     #[inline]
-    fn fits(&self, out: &Ndarray<'_>, leading: &[usize]) -> bool {
-        let shape = leading.iter().chain(&self.raw.schema().row_shape);
+    fn fits(&self, out: &Ndarray<'_>, leading: &[usize], part: Option<&Part>) -> bool {
+        let shape = leading.iter().chain(self.taken(part).1);
         out.shape().iter().eq(shape)
             && out.is_c_contiguous()
             && out.dtype().is_equiv_to(self.dtype.bind(out.py()))
     }
 
+    /// What is taken of each row, and the shape which that has.
     #[inline]
-    fn read_new<'py>(&self, py: Python<'py>, common: Common<'_>) -> PyResult<Object<'py>> {
-        let (dtype, row_shape) = (self.dtype.bind(py), &self.raw.schema().row_shape[..]);
+    fn taken<'a>(&'a self, part: Option<&'a Part>) -> (&'a [Stride], &'a [usize]) {
+        match part {
+            Some(part) => (&part.strides, &part.shape),
+            None => (&[], &self.raw.schema().row_shape),
+        }
+    }
+
+    /// The part of fixed rows that `entries` name, unless that is a case for the subclass.
+    fn read_part<'py>(
+        &self,
+        indices: &Object<'py>,
+        entries: impl IntoIterator<Item = Object<'py>>,
+        out: Option<&Object<'py>>,
+    ) -> PyResult<Option<Object<'py>>> {
+        let schema = self.raw.schema();
+        if self.is_on_host
+            && !schema.ragged
+            && let Some(part) = Part::of(entries, &schema.row_shape)
+            && let Some(common) = Common::of(indices, self.raw.len())
+        {
+            match out.map(|out| out.cast::<PyUntypedArray>()) {
+                None => return self.read_new(indices.py(), common, Some(&part)).map(Some),
+                Some(Ok(out)) if self.fits(out, common.shape(), Some(&part)) => {
+                    self.fill(out, common.rows, &part.strides)?;
+                    return Ok(Some(out.clone().into_any()));
+                }
+                Some(_) => {}
+            }
+        }
+        Ok(None)
+    }
+
+    #[inline]
+    fn read_new<'py>(
+        &self,
+        py: Python<'py>,
+        common: Common<'_>,
+        part: Option<&Part>,
+    ) -> PyResult<Object<'py>> {
+        let (dtype, (part, row_shape)) = (self.dtype.bind(py), self.taken(part));
         let mut out = match (common.shape(), row_shape) {
             ([], shape) | (shape, []) => ndarray::empty(dtype, shape)?,
             (leading, _) => ndarray::empty(dtype, &[leading, row_shape].concat())?,
         };
         let (rows, memory) = (common.rows, ndarray::memory_of(&out)?);
-        let read = || self.raw.read_into(&rows, &[], &memory);
+        let read = || self.raw.read_into(&rows, part, &memory);
         if rows.count() <= self.tiny_rows {
             read().map_err(raise)?;
         } else if blocking(py, || match read() {
@@ -240,18 +195,18 @@ impl ArrayBase {
             // A lost rank's reply may yet land in the first result.
             out = ndarray::empty(dtype, out.shape())?;
             let memory = ndarray::memory_of(&out)?;
-            blocking(py, || self.raw.read_into(&rows, &[], &memory))?;
+            blocking(py, || self.raw.read_into(&rows, part, &memory))?;
         }
         self.converted(out)
     }
 
     #[inline]
-    pub fn fill(&self, out: &Ndarray<'_>, mut rows: Rows<'_>) -> PyResult<()> {
+    pub fn fill(&self, out: &Ndarray<'_>, mut rows: Rows<'_>, part: &[Stride]) -> PyResult<()> {
         let memory = landing(out, &mut rows, self.registers_buffers)?;
         if rows.count() <= self.tiny_rows {
-            return self.raw.read_into(&rows, &[], &memory).map_err(raise);
+            return self.raw.read_into(&rows, part, &memory).map_err(raise);
         }
-        blocking(out.py(), || self.raw.read_into(&rows, &[], &memory))
+        blocking(out.py(), || self.raw.read_into(&rows, part, &memory))
     }
 
     /// The values, in the front of `out` if there is one, and the offsets.
@@ -269,8 +224,8 @@ impl ArrayBase {
     /// Whether whole rows, with these `leading` axes, can be read into `out` without Python.
     pub fn takes(&self, out: Option<&Ndarray<'_>>, leading: &[usize]) -> bool {
         let fits = |out: &Ndarray<'_>| match self.raw.schema().ragged {
-            true => self.fits(out, out.shape().get(..1).unwrap_or(&[0])),
-            false => self.fits(out, leading),
+            true => self.fits(out, out.shape().get(..1).unwrap_or(&[0]), None),
+            false => self.fits(out, leading, None),
         };
         self.is_on_host && out.is_none_or(fits)
     }
@@ -319,10 +274,6 @@ impl ArrayBase {
             None => ndarray::array_or_scalar(array),
         }
     }
-}
-
-fn gpu_of(array: &RawArray) -> Option<nearwire::Device> {
-    array.local().ok()?.device()
 }
 
 /// The memory of `out`, as the destination of `rows`.

@@ -7,8 +7,9 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
-use crate::array::{ArrayBase, Handle};
+use crate::array::ArrayBase;
 use crate::blocking::blocking;
+use crate::handle::Handle;
 use crate::memory::PyMemory;
 use crate::ndarray::{self, Ndarray};
 use crate::rows::Common;
@@ -41,7 +42,7 @@ impl DropInBase {
             && first.saturating_add(out.shape()[0] as u64) <= array.get().raw.len()
         {
             let rows = Rows::Stride(Stride::run(first, out.shape()[0]));
-            return array.get().fill(out, rows);
+            return array.get().fill(out, rows, &[]);
         }
         let general = slf.getattr(intern!(slf.py(), "_get"))?;
         match start {
@@ -64,7 +65,7 @@ impl DropInBase {
             // The native API would count a negative row from the end.
             && list.iter().fold(0, |bits, row| bits | row) >= 0
         {
-            return array.get().fill(out, common.rows);
+            return array.get().fill(out, common.rows, &[]);
         }
         let general = intern!(slf.py(), "_get_batch");
         slf.call_method1(general, (name, arr, indices)).map(drop)

@@ -5,9 +5,9 @@ use nearwire::raw::{self, Answer, Destination, Due, Field, Job, Rows};
 use numpy::PyArray1;
 use pyo3::prelude::*;
 
-use crate::array::Handle;
 use crate::blocking::{blocking, blocking_unless, duration};
 use crate::errors::raise;
+use crate::handle::Handle;
 use crate::memory::PyMemory;
 use crate::ring::Ring;
 use crate::rows::{self, Steps};

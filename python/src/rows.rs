@@ -54,13 +54,7 @@ impl<'a> Common<'a> {
             });
         }
         let rows = if let Ok(slice) = key.cast::<PySlice>() {
-            let found = slice.indices(len.try_into().ok()?).ok()?;
-            let steps = (
-                found.start.max(0) as u64,
-                found.step as i64,
-                found.slicelength,
-            );
-            Rows::Stride(stride(steps))
+            Rows::Stride(sliced(slice, len)?)
         } else if let Ok(list) = key.cast_exact::<PyList>() {
             let index = |item: Bound<'_, PyAny>| item.cast_exact::<PyInt>().ok()?.extract().ok();
             Rows::List(Cow::Owned(list.iter().map(index).collect::<Option<_>>()?))
@@ -75,12 +69,8 @@ impl<'a> Common<'a> {
 
     #[inline]
     fn one_row(key: &Bound<'_, PyAny>, len: u64) -> Option<Self> {
-        let index: i64 = key.extract().ok()?;
-        let row = u64::try_from(index)
-            .ok()
-            .or_else(|| len.checked_add_signed(index))?;
         Some(Self {
-            rows: Rows::Stride(Stride::run(row, 1)),
+            rows: Rows::Stride(Stride::run(position(key, len)?, 1)),
             axes: Axes::Any(&[]),
         })
     }
@@ -93,6 +83,23 @@ impl<'a> Common<'a> {
             Axes::Any(shape) => shape,
         }
     }
+}
+
+/// What `slice` takes of `len` positions.
+pub(crate) fn sliced(slice: &Bound<'_, PySlice>, len: u64) -> Option<Stride> {
+    let found = slice.indices(len.try_into().ok()?).ok()?;
+    Some(Stride {
+        start: found.start.max(0) as u64,
+        step: found.step as i64,
+        count: found.slicelength,
+    })
+}
+
+/// An integer, which counts back from `len` if it is negative. It may lie beyond that.
+#[inline]
+pub(crate) fn position(index: &Bound<'_, PyAny>, len: u64) -> Option<u64> {
+    let index: i64 = index.extract().ok()?;
+    (u64::try_from(index).ok()).or_else(|| len.checked_add_signed(index))
 }
 
 /// Takes a copy of the indices if a read would overwrite them.

@@ -8,11 +8,11 @@ use numpy::{PyArrayMethods, PyReadonlyArray1};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-use crate::array::Handle;
 use crate::blocking::{blocking, collective};
 use crate::errors::argument;
 use crate::gpu::device_named;
 use crate::group::PyGroup;
+use crate::handle::Handle;
 use crate::memory::PyMemory;
 use crate::options::options;
 

@@ -63,6 +63,9 @@ def test_random_reads_of_parts_give_what_numpy_gives(x):
         out = np.empty(expected.shape, expected.dtype, order=random.choice(["C", "F"]))
         assert x.read_async(indices, out, part).wait() is out
         assert np.array_equal(out, expected)
+        out[...] = -1
+        assert x.read(indices, out, part) is out
+        assert np.array_equal(out, expected)
 
 
 @pytest.mark.parametrize("dtype", ["i1", "u1", "i2", "u4", "i8", "u8", ">i8", ">u2"])
@@ -110,8 +113,9 @@ def test_common_reads_run_no_python_code(store, x):
         x[3], x[-1], x[indices[0, 0]], x[indices], x[1:5], x[[1, 2]], x.read(indices)
         x.read(indices, out=out), x.read(2, out=out[0, 0])
         r[1], r[indices], r.read(indices), r.read(indices, out=out[0])
+        x[indices, 1:3, -1], x[1, 2], x.read(indices, part=slice(2)), x.read(1, out[0, 0, 0], 3)
         common = calls.copy()
-        x[1, 2]
+        x[1, None]
     finally:
         sys.setprofile(None)
     assert common == []
