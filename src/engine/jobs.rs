@@ -131,13 +131,42 @@ impl<T> Drop for Job<T> {
     }
 }
 
+/// How soon after one task the next comes. Workers take turns, so none can tell by itself.
+struct Pace {
+    last_end: Instant,
+    last_pause: Duration,
+}
+
+impl Default for Pace {
+    fn default() -> Self {
+        Self {
+            last_end: Instant::now(),
+            last_pause: BRISK,
+        }
+    }
+}
+
+impl Pace {
+    fn note_start(&mut self) {
+        // A backlog says nothing of the pace, so the estimate only halves.
+        self.last_pause = (self.last_end.elapsed()).max(self.last_pause.min(BRISK) / 2);
+    }
+
+    /// How long to sleep before looking again, if the next task is expected soon.
+    fn nap(&self) -> Option<Duration> {
+        let is_due = self.last_pause < BRISK && self.last_end.elapsed() < 2 * self.last_pause;
+        is_due.then(|| self.last_pause / LOOKS)
+    }
+}
+
 #[derive(Default)]
 struct Queue {
     tasks: VecDeque<Arc<dyn Run>>,
     workers: usize,
     idle: usize,
-    /// Those of the idle that will look again shortly.
-    napping: usize,
+    /// Whether one of the idle will look again shortly.
+    has_napper: bool,
+    pace: Pace,
     /// Whether the newest task is [`Due::Later`].
     reads_ahead: bool,
     closed: bool,
@@ -173,7 +202,7 @@ impl Workers {
             }
             queue.tasks.push_back(task.clone());
             queue.reads_ahead = due == Due::Later;
-            let will_be_found = queue.reads_ahead && queue.napping >= queue.tasks.len();
+            let will_be_found = queue.reads_ahead && queue.has_napper && queue.tasks.len() == 1;
             drop(queue);
             if !will_be_found {
                 self.work.notify_one();
@@ -190,23 +219,22 @@ impl Workers {
 
     fn serve(&self) {
         let mut queue = self.queue.lock();
-        let (mut idle_since, mut last_pause) = (Instant::now(), BRISK);
+        let mut idle_since = Instant::now();
         loop {
-            let pause = idle_since.elapsed();
             if let Some(task) = queue.tasks.pop_front() {
+                queue.pace.note_start();
                 MutexGuard::unlocked(&mut queue, move || task.run());
-                // A backlog says nothing of the pace, so the estimate only halves.
-                (idle_since, last_pause) = (Instant::now(), pause.max(last_pause.min(BRISK) / 2));
-            } else if queue.closed || pause >= IDLE_LIFE {
+                idle_since = Instant::now();
+                queue.pace.last_end = idle_since;
+            } else if queue.closed || idle_since.elapsed() >= IDLE_LIFE {
                 queue.workers -= 1;
                 return;
             } else {
-                let naps = queue.reads_ahead && last_pause < BRISK && pause < 2 * last_pause;
-                let sleep = if naps { last_pause / LOOKS } else { IDLE_LIFE };
+                let nap = (queue.pace.nap()).filter(|_| queue.reads_ahead && !queue.has_napper);
                 queue.idle += 1;
-                queue.napping += usize::from(naps);
-                self.work.wait_for(&mut queue, sleep);
-                queue.napping -= usize::from(naps);
+                queue.has_napper |= nap.is_some();
+                self.work.wait_for(&mut queue, nap.unwrap_or(IDLE_LIFE));
+                queue.has_napper &= nap.is_none();
                 queue.idle -= 1;
             }
         }
