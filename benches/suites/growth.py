@@ -23,6 +23,8 @@ def run(bench: Bench) -> None:
     if reference := [row["nearwire"] for row in bench.rows[before:]]:
         for ranks in [3] if bench.scale.quick else [4, 8, 16]:
             bench.launch(many_ranks, reference, ranks=ranks)
+            if bench.rows[-1]["case"] == f"{ranks} ranks, tcp":
+                bench.launch(as_many_messages, ranks, bench.rows[-1]["nearwire"])
 
 
 def two_ranks(job: Job) -> Iterator[Row]:
@@ -122,10 +124,7 @@ def many_ranks(job: Job, reference: list[float] | None) -> Iterator[Row]:
     shards = _small_shards(job)
     for at, path in enumerate(PATHS):
         with open_store(job, path) as store:
-            stage = reading(store.add("x", shards.own), shards.buffer())
-            measure = functools.partial(_cpu_per_row, shards, store, stage)
-            measure()
-            cost = job.medians({path: measure})[path]
+            cost = _median_cpu_per_row(shards, store, BATCH)
         case = f"{job.size} ranks, {path}"
         if reference:
             yield Row(case, cost, "2 ranks", reference[at], NO_GROWTH, ROW_BYTES, "CPU µs/row")
@@ -133,9 +132,25 @@ def many_ranks(job: Job, reference: list[float] | None) -> Iterator[Row]:
             yield Row(case, cost, row_bytes=ROW_BYTES, unit="CPU µs/row")
 
 
-def _cpu_per_row(shards: Shards, store: nw.Store, stage: Stage) -> float:
+def as_many_messages(job: Job, ranks: int, cost: float) -> Iterator[Row]:
+    """The `cost` on tcp with more `ranks`, beside two ranks whose messages carry as few rows."""
+    batch = round(BATCH / (ranks - 1))
+    with open_store(job, "tcp") as store:
+        with_two = _median_cpu_per_row(_small_shards(job), store, batch)
+    baseline = f"2 ranks, batches of {batch}"
+    yield Row(f"{ranks} ranks, tcp", cost, baseline, with_two, NO_GROWTH, ROW_BYTES, "CPU µs/row")
+
+
+def _median_cpu_per_row(shards: Shards, store: nw.Store, batch: int) -> float:
+    stage = reading(store.add("x", shards.own), shards.buffer(batch))
+    measure = functools.partial(_cpu_per_row, shards, store, stage, batch)
+    measure()
+    return shards.job.medians({"": measure})[""]
+
+
+def _cpu_per_row(shards: Shards, store: nw.Store, stage: Stage, batch: int) -> float:
     job = shards.job
-    indices = shards.draw(1 if job.scale.quick else 200)
+    indices = shards.draw(1 if job.scale.quick else 200 * BATCH // batch, batch)
     work = stage(indices)
     # The store's barrier sleeps, so waiting for a turn costs nothing.
     store.barrier()
