@@ -1,11 +1,12 @@
 //! Reads of regions that are all mapped. Those have no round trip to start first, so they need no
-//! finished plan.
+//! finished plan, and ragged rows do without one.
 
 use std::ops::Range;
 use std::ptr::with_exposed_provenance;
 
 use super::Core;
 use crate::counters::Table;
+use crate::memory::Memory;
 use crate::transport::copy::{Belt, Conveyor, Run};
 use crate::transport::enclosure::Pair;
 use crate::transport::{Direction, Piece, Plan, Targets, quarantine};
@@ -28,10 +29,8 @@ impl Core {
     ) -> usize {
         let leg = plan.legs()[plan.legs().len() - 1];
         let is_plain_copy = plan.direction == Direction::Read
-            && self.maps(leg.targets)
-            && leg.memory.device().is_none()
             && plan.spans().is_empty()
-            && quarantine::is_empty();
+            && self.may_copy(leg.targets, leg.memory);
         if !is_plain_copy {
             return plan.extend(local, positions, piece, |_, _| ());
         }
@@ -83,12 +82,58 @@ impl Core {
             // SAFETY: it lies inside a region that the targets keep mapped.
             *pair = unsafe { with_exposed_provenance::<Pair>(pair[0] as usize).read_unaligned() };
         }
-        let mut sheet = self.counters.ledger().sheet();
-        let (pieces, bytes) = sheet.peers(Table::Any, entries.len());
-        for &peer in &peers {
-            pieces[peer as usize] += 1;
-            bytes[peer as usize] += BYTES;
-        }
+        let pieces = peers.iter().map(|&peer| (peer as usize, 0, BYTES as usize));
+        self.count_mapped(targets, pieces);
         (peers, pairs)
+    }
+
+    /// Copies and counts `pieces`, one after another, into `memory`. Says whether it could.
+    ///
+    /// # Panics
+    /// If one reaches outside the buffer or its region.
+    #[inline(always)]
+    pub(crate) fn read_pieces(
+        &self,
+        targets: &Targets,
+        memory: &Memory,
+        pieces: impl Iterator<Item = Piece> + Clone,
+    ) -> bool {
+        if !self.may_copy(targets, memory) {
+            return false;
+        }
+        assert!(memory.is_writable());
+        let (entries, mut belt, mut local) = (targets.entries(), Belt::EMPTY, 0);
+        let (start, room) = (memory.start(), memory.len());
+        let mut conveyor = Conveyor::new(&mut belt, room);
+        for (peer, remote, len) in pieces.clone() {
+            let region = &entries[peer];
+            assert!(len <= room - local && remote.saturating_add(len as u64) <= region.len);
+            let from = with_exposed_provenance((region.address + remote) as usize);
+            let to = start.wrapping_add(local);
+            // SAFETY: as for the mapped spans in `transfer_on_host`.
+            unsafe { conveyor.push(Run { from, to, len }) };
+            local += len;
+        }
+        conveyor.drain();
+        self.count_mapped(targets, pieces);
+        true
+    }
+
+    #[inline(always)]
+    fn may_copy(&self, targets: &Targets, memory: &Memory) -> bool {
+        self.maps(targets) && memory.device().is_none() && quarantine::is_empty()
+    }
+
+    /// As the spans of a plan would be counted, in which neighbours have merged.
+    #[inline(always)]
+    fn count_mapped(&self, targets: &Targets, pieces: impl Iterator<Item = Piece>) {
+        let mut sheet = self.counters.ledger().sheet();
+        let (counts, bytes) = sheet.peers(Table::Any, targets.entries().len());
+        let mut sequel = (usize::MAX, 0);
+        for (peer, remote, len) in pieces.filter(|&(_, _, len)| len > 0) {
+            counts[peer] += u64::from((peer, remote) != sequel);
+            bytes[peer] += len as u64;
+            sequel = (peer, remote + len as u64);
+        }
     }
 }

@@ -128,6 +128,17 @@ impl<'a> Extents<'a> {
                 batch.push(rank, remote, self.offsets[at] as usize * element_bytes, len)?;
             }
         } else if runs.len == element_bytes {
+            let pieces = ranks
+                .iter()
+                .zip(pairs)
+                .map(|(&rank, &pair)| whole(rank, pair, element_bytes));
+            if self
+                .live
+                .core
+                .read_pieces(&self.live.values.targets, memory, pieces)
+            {
+                return Ok(());
+            }
             batch.extend(
                 0,
                 ranks.len(),

@@ -59,6 +59,17 @@ def test_ragged_rows_and_parts_count_the_bytes_that_were_asked_for(launch):
     assert stats.peers[0].bytes == stats.reads.bytes + 3 * 16
 
 
+def test_ragged_rows_that_lie_together_are_one_piece(launch, path):
+    def body(rank):
+        with rank.store() as store:
+            ragged = store.add_ragged("r", np.zeros(10, "f4"), [0, 1, 1, 4, 10])
+            ragged[np.array([0, 1, 2, 0]) + 4 * (1 - rank.rank)]
+            return store.stats().peers[1 - rank.rank]
+
+    # Each row's two offsets are a piece too.
+    assert [astuple(peer) for peer in launch(body, 2, path=path)] == [(4 + 2, 4 * 16 + 20)] * 2
+
+
 def test_no_call_is_lost_among_threads_or_in_a_batch_of_several_plans(launch):
     def body(rank):
         with rank.store() as store, ThreadPoolExecutor(8) as pool:
