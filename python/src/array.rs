@@ -135,6 +135,8 @@ impl ArrayBase {
         let shape = leading.iter().chain(self.taken(part).1);
         out.shape().iter().eq(shape)
             && out.is_c_contiguous()
+            && (out.is_exact_instance_of::<PyUntypedArray>()
+                || matches!(out.hasattr(intern!(out.py(), "mask")), Ok(false)))
             && out.dtype().is_equiv_to(self.dtype.bind(out.py()))
     }
 

@@ -180,8 +180,8 @@ impl BatchesBase {
 }
 
 impl Supply {
-    /// The next batch if there is one, and whether more may follow. Only what is no `Exception`
-    /// is raised at once.
+    /// The next batch if there is one, and whether more may follow. An `Exception` of the indices
+    /// or of the read waits for its turn.
     fn begin_next(&self, py: Python<'_>) -> PyResult<(Option<Turn>, bool)> {
         // A consumer that is written in C, such as `list`, never looks for signals.
         py.check_signals()?;

@@ -223,6 +223,10 @@ impl Workers {
         loop {
             if let Some(task) = queue.tasks.pop_front() {
                 queue.pace.note_start();
+                // The call that was meant for the next task may have woken the napper for this one.
+                if !queue.tasks.is_empty() {
+                    self.work.notify_one();
+                }
                 MutexGuard::unlocked(&mut queue, move || task.run());
                 idle_since = Instant::now();
                 queue.pace.last_end = idle_since;
@@ -244,6 +248,34 @@ impl Workers {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_task_does_not_wait_behind_one_that_a_napper_takes() {
+        let workers = Arc::new(Workers::default());
+        let spawn = |due, work: Box<dyn FnOnce() + Send>| {
+            (workers.spawn(false, due, || {
+                work();
+                Ok(())
+            }))
+            .unwrap()
+        };
+        let ends = |job: Job<()>| job.wait(Some(IDLE_LIFE / 2)).unwrap().is_some();
+        for _ in 0..30 {
+            for _ in 0..8 {
+                assert!(ends(spawn(Due::Later, Box::new(|| ()))));
+                std::thread::sleep(BRISK / 4);
+            }
+            // Of two workers that end together, one naps, and the other waits behind it.
+            let both = Arc::new(std::sync::Barrier::new(2));
+            let meet = |both: Arc<std::sync::Barrier>| {
+                spawn(Due::Later, Box::new(move || _ = both.wait()))
+            };
+            assert!([meet(both.clone()), meet(both)].into_iter().all(ends));
+            let (_release, held) = std::sync::mpsc::channel::<()>();
+            let _long = spawn(Due::Later, Box::new(move || _ = held.recv()));
+            assert!(ends(spawn(Due::Soon, Box::new(|| ()))));
+        }
+    }
 
     #[test]
     fn a_job_stays_done_while_a_worker_looks_at_it() {

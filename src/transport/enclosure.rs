@@ -1,5 +1,5 @@
 //! An owner that is asked for the offsets of ragged rows encloses their values, if all of those
-//! fit in its reply. That spares the reader its second round trip.
+//! fit in the room that the reader offers. That spares the second round trip.
 //!
 //! The payload of such a request is the most bytes to enclose, as a `u64`, and a list of [`Wish`].
 //! The reply is that of a plain read, followed by the values of every pair in turn, or by nothing.
@@ -43,13 +43,16 @@ struct Wish {
     element_bytes: u64,
 }
 
-/// The payload that asks the owner of `spans` for up to `room` bytes, if values are wanted at all.
-pub(super) fn payload(plan: &Plan<'_>, spans: &[Span], room: usize) -> Option<Vec<u8>> {
-    let legs = spans.chunk_by(|span, next| span.leg == next.leg);
+/// Whether values are wanted for any of `spans`.
+pub(super) fn is_welcome(plan: &Plan<'_>, spans: &[Span]) -> bool {
+    spans.iter().any(|span| plan.leg(span).values.is_some())
+}
+
+/// The payload that asks the owner of `spans` for up to `room` bytes.
+pub(super) fn payload(plan: &Plan<'_>, spans: &[Span], room: usize) -> Vec<u8> {
     let values = |spans: &[Span]| plan.leg(&spans[0]).values;
-    legs.clone().find_map(values)?;
     let mut payload = (room as u64).to_ne_bytes().to_vec();
-    for spans in legs {
+    for spans in spans.chunk_by(|span, next| span.leg == next.leg) {
         let peer = spans[0].peer as usize;
         payload.extend(bytemuck::bytes_of(&Wish {
             records: spans.len() as u64,
@@ -57,7 +60,7 @@ pub(super) fn payload(plan: &Plan<'_>, spans: &[Span], room: usize) -> Option<Ve
             element_bytes: values(spans).map_or(0, |values| values.element_bytes as u64),
         }));
     }
-    Some(payload)
+    payload
 }
 
 /// The values that `request` asks for, given what was `read` for its records. `None` if they are

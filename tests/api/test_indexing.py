@@ -199,3 +199,9 @@ def test_an_out_whose_items_share_memory_is_refused(store):
     out = np.lib.stride_tricks.as_strided(np.zeros(1), (2,), (0,))
     with pytest.raises(ValueError, match="broadcast"):
         store.add("x", np.arange(3.0)).read([0, 1], out=out)
+
+
+@pytest.mark.parametrize("part", [None, slice(None)])
+def test_an_out_whose_mask_would_hide_the_rows_is_refused(x, part):
+    with pytest.raises(ValueError, match="masked"):
+        x.read([1], np.ma.masked_all((1, *x.shape[1:]), x.dtype), part)

@@ -46,6 +46,8 @@ pub(super) struct Asking {
     asked: Vec<Asked>,
     bytes_in_flight: usize,
     window: usize,
+    /// The most bytes that one reply may enclose.
+    enclosure_room: usize,
 }
 
 impl Fabric {
@@ -70,8 +72,15 @@ impl Asking {
                 && !leg.targets.entry(span.peer as usize).on_device;
             if in_place { LONGEST_IN_PLACE } else { CHUNK }
         });
+        let window = (bundles.peers() * fabric.rails().len() * BYTES_PER_PEER).min(MOST_BYTES);
+        let is_welcome = |bundle: &&_| enclosure::is_welcome(plan, bundles.spans(bundle));
         Self {
-            window: (bundles.peers() * fabric.rails().len() * BYTES_PER_PEER).min(MOST_BYTES),
+            window,
+            // Each enclosure keeps a buffer until the flight has ended, so they share the window.
+            enclosure_room: match bundles.list.iter().filter(is_welcome).count() {
+                count @ 1..=MOST_REQUESTS => window / count,
+                _ => 0,
+            },
             count: bundles.list.len(),
             bundles,
             ..Self::default()
@@ -165,11 +174,9 @@ impl Asking {
         let rail = &fabric.rails()[index];
         let (address, _) = peers.reach.get(peers, peer, index, rail)?;
         let is_read = plan.direction == Direction::Read;
-        // Each enclosure keeps a buffer until the flight has ended, so they share the window.
-        let spare = (self.window / self.count).min(MESSAGE_BYTES.saturating_sub(bytes));
-        let wishes = (self.count <= MOST_REQUESTS && spare > 0)
-            .then(|| enclosure::payload(plan, spans, spare))
-            .flatten();
+        let spare = self.enclosure_room.min(MESSAGE_BYTES.saturating_sub(bytes));
+        let wishes = (spare > 0 && enclosure::is_welcome(plan, spans))
+            .then(|| enclosure::payload(plan, spans, spare));
         let due = if is_read { bytes } else { DONE.len() };
         let reply = due..=due + wishes.as_ref().map_or(0, |_| spare);
         let mut outgoing = rail.lease()?;
