@@ -22,8 +22,8 @@ const TINY_BYTES: usize = 8 << 10;
 
 type Object<'py> = Bound<'py, PyAny>;
 
-/// Answers `read` and indexing for whole rows and plain parts in host memory, and leaves every other
-/// case, mistakes included, to the subclass's `_read` and `_index`.
+/// Answers `read` and indexing for whole rows and plain parts in host memory, and leaves every
+/// other case, mistakes included, to the subclass's `_read` and `_index`.
 #[pyclass(frozen, subclass, module = "nearwire._native")]
 pub(crate) struct ArrayBase {
     pub raw: RawArray,
@@ -97,31 +97,13 @@ impl ArrayBase {
         stream: Option<&Object<'py>>,
     ) -> PyResult<Object<'py>> {
         let (py, this) = (slf.py(), slf.get());
-        if part.is_none()
-            && device.is_none()
-            && this.is_on_host
-            && let Some(common) = Common::of(indices, this.raw.len())
-        {
-            let ragged = this.raw.schema().ragged;
-            match out.map(|out| out.cast::<PyUntypedArray>()) {
-                None if ragged => return this.read_ragged(py, common, None),
-                None => return this.read_new(py, common, None),
-                Some(Ok(out)) if ragged && this.takes(Some(out), &[]) => {
-                    return this.read_ragged(py, common, Some(out));
-                }
-                Some(Ok(out)) if !ragged && this.fits(out, common.shape(), None) => {
-                    this.fill(out, common.rows, &[])?;
-                    return Ok(out.clone().into_any());
-                }
-                Some(_) => {}
-            }
-        }
-        if let (Some(part), None) = (part, device)
-            && let Some(result) = match part.cast_exact::<PyTuple>() {
-                Ok(entries) => this.read_part(indices, entries, out),
-                Err(_) => this.read_part(indices, [part.clone()], out),
-            }?
-        {
+        let result = match part.map(|part| (part, part.cast_exact::<PyTuple>())) {
+            _ if device.is_some() => None,
+            None => this.read_whole(indices, out)?,
+            Some((_, Ok(entries))) => this.read_part(indices, entries, out)?,
+            Some((entry, Err(_))) => this.read_part(indices, [entry.clone()], out)?,
+        };
+        if let Some(result) = result {
             return Ok(result);
         }
         slf.call_method1(intern!(py, "_read"), (indices, out, part, device, stream))
@@ -149,6 +131,26 @@ impl ArrayBase {
         }
     }
 
+    /// Whole rows, unless they are a case for the subclass.
+    #[inline]
+    fn read_whole<'py>(
+        &self,
+        indices: &Object<'py>,
+        out: Option<&Object<'py>>,
+    ) -> PyResult<Option<Object<'py>>> {
+        let common = self.is_on_host.then(|| Common::of(indices, self.raw.len()));
+        let (py, Some(common)) = (indices.py(), common.flatten()) else {
+            return Ok(None);
+        };
+        if !self.raw.schema().ragged {
+            return self.read_fixed(py, common, None, out);
+        }
+        match out.map(|out| out.cast::<PyUntypedArray>()).transpose() {
+            Ok(out) if self.takes(out, &[]) => self.read_ragged(py, common, out).map(Some),
+            _ => Ok(None),
+        }
+    }
+
     /// The part of fixed rows that `entries` name, unless that is a case for the subclass.
     fn read_part<'py>(
         &self,
@@ -162,16 +164,28 @@ impl ArrayBase {
             && let Some(part) = Part::of(entries, &schema.row_shape)
             && let Some(common) = Common::of(indices, self.raw.len())
         {
-            match out.map(|out| out.cast::<PyUntypedArray>()) {
-                None => return self.read_new(indices.py(), common, Some(&part)).map(Some),
-                Some(Ok(out)) if self.fits(out, common.shape(), Some(&part)) => {
-                    self.fill(out, common.rows, &part.strides)?;
-                    return Ok(Some(out.clone().into_any()));
-                }
-                Some(_) => {}
-            }
+            return self.read_fixed(indices.py(), common, Some(&part), out);
         }
         Ok(None)
+    }
+
+    /// Fixed rows, or `part` of each, unless `out` is a case for the subclass.
+    #[inline]
+    fn read_fixed<'py>(
+        &self,
+        py: Python<'py>,
+        common: Common<'_>,
+        part: Option<&Part>,
+        out: Option<&Object<'py>>,
+    ) -> PyResult<Option<Object<'py>>> {
+        match out.map(|out| out.cast::<PyUntypedArray>()) {
+            None => self.read_new(py, common, part).map(Some),
+            Some(Ok(out)) if self.fits(out, common.shape(), part) => {
+                self.fill(out, common.rows, self.taken(part).0)?;
+                Ok(Some(out.clone().into_any()))
+            }
+            Some(_) => Ok(None),
+        }
     }
 
     #[inline]
