@@ -45,7 +45,9 @@ struct Wish {
 
 /// Whether values are wanted for any of `spans`.
 pub(super) fn is_welcome(plan: &Plan<'_>, spans: &[Span]) -> bool {
-    spans.iter().any(|span| plan.leg(span).values.is_some())
+    // The legs first, since most plans have many spans and want no values.
+    plan.legs().iter().any(|leg| leg.values.is_some())
+        && spans.iter().any(|span| plan.leg(span).values.is_some())
 }
 
 /// The payload that asks the owner of `spans` for up to `room` bytes.
