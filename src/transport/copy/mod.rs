@@ -14,6 +14,17 @@ const NEAR_LINES: usize = 4;
 /// How many runs wait on a [`Conveyor`].
 const BELT: usize = 128;
 
+/// Where the vector loops change their ways. The tests use them on every processor.
+#[cfg(any(test, target_arch = "x86_64"))]
+mod sizes {
+    /// Runs of this length are copied abreast.
+    pub const WIDE: usize = 2 << 10;
+    /// A run of this length makes all the lanes by itself.
+    pub const LONG: usize = 32 << 10;
+    /// Long runs of this size in all would only push everything else out of the caches.
+    pub const BEYOND_CACHES: usize = 16 << 20;
+}
+
 /// Bytes to copy within this address space.
 #[derive(Debug, Clone, Copy)]
 pub struct Run {
@@ -163,9 +174,9 @@ pub(crate) fn prefetch(address: *const u8) {
     }
 }
 
-#[cfg(all(test, target_arch = "x86_64"))]
+#[cfg(test)]
 mod tests {
-    use super::vectors::{BEYOND_CACHES, LONG, WIDE};
+    use super::sizes::{BEYOND_CACHES, LONG, WIDE};
     use super::*;
 
     #[test]

@@ -5,15 +5,11 @@ use std::arch::x86_64::{
     __m256i, _mm_sfence, _mm256_loadu_si256, _mm256_storeu_si256, _mm256_stream_si256,
 };
 
+use super::sizes::{BEYOND_CACHES, LONG, WIDE};
 use super::{LINE, Run, request_after};
 
 /// How many runs of at least [`WIDE`] bytes are copied abreast.
 const LANES: usize = 4;
-pub(super) const WIDE: usize = 2 << 10;
-/// A run of this length makes all the lanes by itself.
-pub(super) const LONG: usize = 32 << 10;
-/// Long runs of this size in all would only push everything else out of the caches.
-pub(super) const BEYOND_CACHES: usize = 16 << 20;
 
 /// For runs out of `total` bytes in all.
 ///
