@@ -119,7 +119,7 @@ pub mod raw {
     pub use crate::process::Birthplace;
     pub use crate::settings::log_level;
     pub use crate::store::{
-        Answer, Content, Destination, Field, RawArray, RawStore, Rows, Schema, Shard, Stride,
+        Answer, Content, Destination, Feed, Field, RawArray, RawStore, Rows, Schema, Shard, Stride,
         fail_closing_stores, read, read_async, wait_for_closing_stores,
     };
     pub use crate::trace::{finish_traces, trace_wait};

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import nearwire as nw
 from frame import Bench, Job, Row, Shards, faster, open_store, reading
+from frame.shards import steps_of
 
 BLOCKING = "a blocking read"
 PREFETCH = 2
@@ -34,7 +35,7 @@ def _beside_blocking(shards: Shards, array: nw.Array, path: str) -> Row:
     def waiting() -> float:
         indices = shards.draw(warm_up + steps + PREFETCH)
         job.barrier()
-        batches, waits = array.batches(indices, PREFETCH), []
+        batches, waits = array.batches(steps_of(indices), PREFETCH), []
         for _ in range(warm_up + steps):
             start = time.perf_counter()
             batch = next(batches)

@@ -118,12 +118,13 @@ class Array(_native.ArrayBase):
     ) -> Batches[Any]:
         """Gives what `read` would for each of `index_batches`, and reads `prefetch` more ahead."""
         self._field(self._rows(slice(0)), None, part, device)
-        whole = [self] if part is None and device is None else []
+        prefetch = natural("prefetch", prefetch)
+        feed = _native.Feed([self._share(part)], prefetch, True, device is None)
 
-        def start(indices: Any, ring: _native.Ring) -> Pending[Any]:
-            return self._start(indices, None, part, device, stream, ring)
+        def start(indices: Any, feed: _native.Feed) -> Pending[Any]:
+            return self._start(indices, None, part, device, stream, feed)
 
-        return Batches(index_batches, natural("prefetch", prefetch), whole, True, start)
+        return Batches(index_batches, prefetch, feed, start)
 
     def write(self, indices: Any, rows: Any, stream: Any = None) -> None:
         """Overwrites rows in every copy, as `array[indices] = rows` would in NumPy.
@@ -180,11 +181,11 @@ class Array(_native.ArrayBase):
         return field.finish(_native.read([field.wanted], rows.which)[0])
 
     def _start(
-        self, indices: Any, out: Any, part: Any, device: Any, stream: Any, ring: _native.Ring | None
+        self, indices: Any, out: Any, part: Any, device: Any, stream: Any, feed: _native.Feed | None
     ) -> Pending[Any]:
         rows = self._rows(indices)
         field = self._field(rows, out, part, device, stream)
-        transfer = _native.read_async([field.wanted], rows.which, ring)
+        transfer = _native.read_async([field.wanted], rows.which, feed)
         return Pending(transfer, lambda fetched: field.finish(fetched[0]))
 
     def _index(self, key: Any) -> Any:
@@ -200,6 +201,9 @@ class Array(_native.ArrayBase):
 
     def _rows(self, indices: Any) -> _indexing.Rows:
         return _indexing.rows_of(indices, len(self), self._name)
+
+    def _share(self, part: Any) -> tuple[Self, _indexing.Part]:
+        return self, _indexing.part_of(part, self._row_shape)
 
     def _field(
         self,

@@ -11,6 +11,7 @@ from ._shards import Shard
 _Steps: TypeAlias = tuple[int, int, int]
 _Rows: TypeAlias = _Steps | NDArray[np.int64]
 _Wanted: TypeAlias = tuple[Handle, list[_Steps], Memory | None]
+_Part: TypeAlias = tuple[list[_Steps], tuple[int, ...]]
 _Fetched: TypeAlias = tuple[Memory, NDArray[np.int64] | None]
 
 __version__: str
@@ -169,7 +170,14 @@ def register(array: Handle, memory: Memory) -> None: ...
 def registrations() -> tuple[int, float]: ...
 
 @final
-class Ring: ...
+class Feed:
+    def __new__(
+        cls,
+        shares: Sequence[tuple[ArrayBase, _Part]],
+        prefetch: int,
+        is_alone: bool,
+        is_for_host: bool,
+    ) -> Self: ...
 
 @final
 class Transfer:
@@ -182,9 +190,8 @@ class BatchesBase:
         cls,
         index_batches: Iterable[Any],
         prefetch: int,
-        arrays: Sequence[ArrayBase],
-        is_alone: bool,
-        start: Callable[[Any, Ring], Any],
+        feed: Feed,
+        start: Callable[[Any, Feed], Any],
     ) -> Self: ...
     def __iter__(self) -> Self: ...
     def __next__(self) -> Any: ...
@@ -193,7 +200,7 @@ class BatchesBase:
 
 def read(wanted: list[_Wanted], rows: _Rows) -> list[_Fetched]: ...
 def read_whole(arrays: Sequence[ArrayBase], indices: Any, out: Any) -> tuple[Any, ...] | None: ...
-def read_async(wanted: list[_Wanted], rows: _Rows, ring: Ring | None) -> Transfer: ...
+def read_async(wanted: list[_Wanted], rows: _Rows, feed: Feed | None) -> Transfer: ...
 
 @final
 class Region:

@@ -188,13 +188,15 @@ class Store:
     ) -> Batches[tuple[Any, ...]]:
         """Gives what `read` would for each of `index_batches`, and reads `prefetch` more ahead."""
         self._fields(names, slice(0), None, part, device)
-        names = list(names)
-        whole = [self[name] for name in names] if part is None and device is None else []
+        names, prefetch = list(names), natural("prefetch", prefetch)
+        arrays = [self[name] for name in names]
+        shares = list(map(Array._share, arrays, _each("part", part, arrays)))
+        feed = _native.Feed(shares, prefetch, False, device is None)
 
-        def start(indices: Any, ring: _native.Ring) -> Pending[tuple[Any, ...]]:
-            return self._start(names, indices, None, part, device, stream, ring)
+        def start(indices: Any, feed: _native.Feed) -> Pending[tuple[Any, ...]]:
+            return self._start(names, indices, None, part, device, stream, feed)
 
-        return Batches(index_batches, natural("prefetch", prefetch), whole, False, start)
+        return Batches(index_batches, prefetch, feed, start)
 
     def barrier(self) -> None:
         """Waits for every rank. Writes made before it are seen after it.
@@ -317,10 +319,10 @@ class Store:
         part: Any,
         device: Any,
         stream: Any,
-        ring: _native.Ring | None,
+        feed: _native.Feed | None,
     ) -> Pending[tuple[Any, ...]]:
         fields, rows = self._fields(names, indices, out, part, device, stream)
-        transfer = _native.read_async([field.wanted for field in fields], rows.which, ring)
+        transfer = _native.read_async([field.wanted for field in fields], rows.which, feed)
         return Pending(transfer, functools.partial(finish_all, fields))
 
     def _fields(

@@ -234,7 +234,7 @@ impl ArrayBase {
     ) -> PyResult<Object<'py>> {
         let field = self.field(&mut common.rows, out)?;
         let answer = blocking(py, || raw::read(vec![field], &common.rows))?.swap_remove(0);
-        self.result(py, answer, common.shape(), out)
+        self.result(py, answer, common.shape(), None, out)
     }
 
     /// Whether whole rows, with these `leading` axes, can be read into `out` without Python.
@@ -258,16 +258,18 @@ impl ArrayBase {
         })
     }
 
-    /// What `read` gives for the `answer` to a [field](Self::field).
+    /// What `read` gives for the `answer` to a read of whole rows, or of `part` of each.
+    #[inline]
     pub fn result<'py>(
         &self,
         py: Python<'py>,
         Answer { values, offsets }: Answer,
         leading: &[usize],
+        part: Option<&Part>,
         out: Option<&Ndarray<'py>>,
     ) -> PyResult<Object<'py>> {
         let new = |leading: &[usize]| {
-            let shape = [leading, &self.raw.schema().row_shape[..]].concat();
+            let shape = [leading, self.taken(part).1].concat();
             let values = Bound::new(py, PyMemory::from(values))?;
             self.converted(ndarray::view(&values, self.dtype.bind(py), &shape)?)
         };

@@ -1,4 +1,4 @@
-//! The base of `nearwire.Batches`. A batch of whole rows that has arrived is handed over with no
+//! The base of `nearwire.Batches`. A batch in host memory that has arrived is handed over with no
 //! Python code and with the GIL held, since whatever that takes is not hidden by reading ahead.
 
 use std::collections::VecDeque;
@@ -9,13 +9,11 @@ use pyo3::prelude::*;
 use pyo3::types::PyIterator;
 use pyo3::{PyTraverseError, PyVisit, intern};
 
-use crate::array::ArrayBase;
-use crate::ring::Ring;
-use crate::whole::Ahead;
+use crate::feed::{Ahead, Feed};
 
 /// A batch that has been begun.
 enum Turn {
-    Whole(Ahead),
+    Native(Ahead),
     /// A `nearwire.Pending`.
     Planned(Py<PyAny>),
     /// The exception to raise in its place.
@@ -26,11 +24,9 @@ enum Turn {
 #[pyclass(frozen, module = "nearwire._native")]
 struct Supply {
     index_batches: Py<PyIterator>,
-    /// Empty unless whole rows are wanted, on the host.
-    arrays: Vec<Py<ArrayBase>>,
-    /// Given indices and the ring, starts any other read.
+    feed: Py<Feed>,
+    /// Given indices and the feed, starts a read that the feed leaves to Python.
     start: Py<PyAny>,
-    ring: Py<Ring>,
 }
 
 #[pymethods]
@@ -38,7 +34,7 @@ impl Supply {
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
         visit.call(&self.index_batches)?;
         visit.call(&self.start)?;
-        self.arrays.iter().try_for_each(|array| visit.call(array))
+        visit.call(&self.feed)
     }
 }
 
@@ -54,8 +50,6 @@ struct State {
 #[pyclass(frozen, subclass, module = "nearwire._native")]
 pub(crate) struct BatchesBase {
     prefetch: usize,
-    /// Whether a batch is one array's result, and not a tuple.
-    is_alone: bool,
     /// Never held while Python code can run.
     state: Mutex<State>,
 }
@@ -66,22 +60,18 @@ impl BatchesBase {
     fn new(
         index_batches: &Bound<'_, PyAny>,
         prefetch: usize,
-        arrays: Vec<Py<ArrayBase>>,
-        is_alone: bool,
+        feed: Py<Feed>,
         start: Py<PyAny>,
     ) -> PyResult<Self> {
         let py = index_batches.py();
         let supply = Supply {
             index_batches: index_batches.try_iter()?.unbind(),
-            arrays,
+            feed,
             start,
-            // A `for` loop still holds one batch while it asks for the next.
-            ring: Py::new(py, Ring::new(prefetch.saturating_add(2)))?,
         };
         let supply = Bound::new(py, supply)?;
         let batches = Self {
             prefetch,
-            is_alone,
             state: Mutex::new(State {
                 supply: Some(supply.clone().unbind()),
                 has_indices: true,
@@ -104,10 +94,7 @@ impl BatchesBase {
         self.fill(&supply, self.prefetch.saturating_add(1))?;
         let turn = self.lock().ahead.pop_front();
         let batch = match &turn {
-            Some(Turn::Whole(ahead)) => {
-                let Supply { arrays, ring, .. } = supply.get();
-                ahead.wait(py, arrays, ring.get(), self.is_alone)
-            }
+            Some(Turn::Native(ahead)) => supply.get().feed.get().wait(py, ahead),
             Some(Turn::Planned(pending)) => pending.bind(py).call_method0(intern!(py, "wait")),
             Some(Turn::Failed(exception)) => Err(PyErr::from_value(exception.bind(py).clone())),
             None => {
@@ -142,7 +129,7 @@ impl BatchesBase {
         };
         visit.call(&state.supply)?;
         state.ahead.iter().try_for_each(|turn| match turn {
-            Turn::Whole(_) => Ok(()),
+            Turn::Native(_) => Ok(()),
             Turn::Planned(object) | Turn::Failed(object) => visit.call(object),
         })
     }
@@ -197,9 +184,9 @@ impl Supply {
     }
 
     fn begin(&self, indices: &Bound<'_, PyAny>) -> PyResult<Turn> {
-        match Ahead::start(&self.arrays, indices, self.ring.get())? {
-            Some(ahead) => Ok(Turn::Whole(ahead)),
-            None => (self.start.call1(indices.py(), (indices, &self.ring))).map(Turn::Planned),
+        match self.feed.get().start(indices)? {
+            Some(ahead) => Ok(Turn::Native(ahead)),
+            None => (self.start.call1(indices.py(), (indices, &self.feed))).map(Turn::Planned),
         }
     }
 }

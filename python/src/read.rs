@@ -1,15 +1,16 @@
 //! Reads of any kind, as `nearwire._reading` plans them, and transfers in the background.
 
 use nearwire::Error;
-use nearwire::raw::{self, Answer, Destination, Due, Field, Job, Rows};
+use nearwire::raw::{self, Answer, Destination, Due, Field, Job};
 use numpy::PyArray1;
 use pyo3::prelude::*;
 
 use crate::blocking::{blocking, blocking_unless, duration};
 use crate::errors::raise;
+use crate::feed::Feed;
 use crate::handle::Handle;
+use crate::log;
 use crate::memory::PyMemory;
-use crate::ring::Ring;
 use crate::rows::{self, Steps};
 
 /// An array, the part of each row, and where the values go unless into new memory.
@@ -51,25 +52,16 @@ pub(crate) fn read<'py>(
 pub(crate) fn read_async(
     wanted: Vec<Wanted<'_>>,
     rows: &Bound<'_, PyAny>,
-    ring: Option<Py<Ring>>,
+    feed: Option<&Feed>,
 ) -> PyResult<Transfer> {
     let (py, rows) = (rows.py(), rows::prepared(rows)?.into_owned());
-    let mut fields: Vec<_> = wanted.iter().map(field).collect();
-    if let Some(ring) = &ring {
-        ring.get().offer(&mut fields);
-    }
-    let due = ring.as_ref().map_or(Due::Soon, |_| Due::Later);
-    Ok(Transfer(Work::Rows(start(py, fields, rows, due)?, ring)))
-}
-
-pub(crate) fn start(
-    py: Python<'_>,
-    fields: Vec<Field>,
-    rows: Rows<'static>,
-    due: Due,
-) -> PyResult<Job<Vec<Answer>>> {
+    let fields: Vec<_> = wanted.iter().map(field).collect();
     let is_prompt = (fields.first()).is_some_and(|field| field.array.has_workers());
-    blocking_unless(is_prompt, py, || raw::read_async(fields, rows, due))
+    let job = blocking_unless(is_prompt, py, || match feed {
+        Some(feed) => feed.raw.start_fields(fields, rows),
+        None => raw::read_async(fields, rows, Due::Soon),
+    })?;
+    Ok(Transfer(Work::Rows(job)))
 }
 
 /// A transfer in the background.
@@ -77,7 +69,7 @@ pub(crate) fn start(
 pub(crate) struct Transfer(pub Work);
 
 pub(crate) enum Work {
-    Rows(Job<Vec<Answer>>, Option<Py<Ring>>),
+    Rows(Job<Vec<Answer>>),
     Spans(Job<()>),
 }
 
@@ -85,30 +77,31 @@ pub(crate) enum Work {
 impl Transfer {
     fn done(&self) -> bool {
         match &self.0 {
-            Work::Rows(job, _) => job.is_done(),
+            Work::Rows(job) => job.is_done(),
             Work::Spans(job) => job.is_done(),
         }
     }
 
     fn wait<'py>(&self, py: Python<'py>, timeout: Option<f64>) -> PyResult<Vec<Fetched<'py>>> {
         let answers = match &self.0 {
-            Work::Rows(job, None) => wait(py, job, timeout)?,
-            Work::Rows(job, Some(ring)) => {
-                wait(py, job, timeout).inspect(|answers| ring.get().keep(answers))?
-            }
+            Work::Rows(job) => wait(py, job, timeout)?,
             Work::Spans(job) => wait(py, job, timeout).map(|()| Vec::new())?,
         };
         Ok(fetched(py, answers))
     }
 }
 
+#[inline]
 pub(crate) fn wait<T: Clone + Send>(
     py: Python<'_>,
     job: &Job<T>,
     seconds: Option<f64>,
 ) -> PyResult<T> {
     let timeout = seconds.map(duration).transpose()?;
-    let outcome = blocking_unless(job.is_done(), py, || job.wait(timeout))?;
+    if let Some(outcome) = (!log::has_records()).then(|| job.outcome()).flatten() {
+        return outcome.map_err(raise);
+    }
+    let outcome = blocking(py, || job.wait(timeout))?;
     let outcome = outcome.unwrap_or_else(|| {
         let waited = seconds.unwrap_or(f64::INFINITY);
         Err(Error::Timeout {

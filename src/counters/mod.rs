@@ -55,7 +55,7 @@ pub(crate) struct Ledger {
     nics: OnceLock<Vec<Arc<NicCounters>>>,
     ranks: OnceLock<Ranks>,
     begun: OnceLock<()>,
-    /// Reads in the background that nobody has waited for yet.
+    /// Reads in the background that nobody has waited for yet, if they are traced.
     reads_ahead: AtomicU32,
 }
 
@@ -87,6 +87,11 @@ impl Counters {
     pub fn begin(&self, ranks: Ranks, plan: Option<trace::Plan>) {
         self.setting.get_or_init(|| (ranks, plan));
         self.begun_ledger();
+    }
+
+    #[inline]
+    fn is_traced(&self) -> bool {
+        matches!(self.setting.get(), Some((_, Some(_))))
     }
 
     pub fn finish_trace(&self) {

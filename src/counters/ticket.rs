@@ -10,6 +10,8 @@ use crate::trace::Load;
 
 pub(crate) struct Ticket {
     ledger: Arc<Ledger>,
+    is_traced: bool,
+    /// Whether it is among the ledger's reads ahead.
     is_ahead: AtomicBool,
     birthplace: Birthplace,
 }
@@ -18,12 +20,17 @@ pub(crate) struct Ticket {
 pub(crate) struct Waiting<'a>(&'a Ticket, Stopwatch);
 
 impl Ticket {
+    #[inline]
     pub fn new(counters: &Counters) -> Self {
         let ledger = counters.ledger().clone();
-        ledger.reads_ahead.fetch_add(1, Relaxed);
+        let is_traced = counters.is_traced();
+        if is_traced {
+            ledger.reads_ahead.fetch_add(1, Relaxed);
+        }
         Self {
             ledger,
-            is_ahead: AtomicBool::new(true),
+            is_traced,
+            is_ahead: AtomicBool::new(is_traced),
             birthplace: Birthplace::here(),
         }
     }
@@ -31,6 +38,14 @@ impl Ticket {
     /// Nothing in a forked child, which must leave its parent's sheets alone.
     pub fn wait(&self) -> Option<Waiting<'_>> {
         (!self.birthplace.is_forked()).then(|| Waiting(self, Stopwatch::start(1)))
+    }
+
+    /// A wait of no length, which only a trace shows.
+    #[inline]
+    pub fn find_ready(&self) {
+        if self.is_traced {
+            drop(self.wait());
+        }
     }
 
     /// How many reads were ahead, with this one, the first time that it is called.

@@ -31,15 +31,17 @@ pub enum Due {
 }
 
 enum Stage<T> {
-    Queued(Box<dyn FnOnce() -> Result<T> + Send>),
+    Queued,
     Running,
     Ended(Result<T>),
 }
 
-struct Task<T> {
+struct Task<T, Work: ?Sized> {
     birthplace: Birthplace,
     stage: Mutex<Stage<T>>,
     ended: Condvar,
+    /// Called once, by whoever finds the task queued.
+    work: Mutex<Work>,
 }
 
 trait Run: Send + Sync {
@@ -47,13 +49,13 @@ trait Run: Send + Sync {
     fn run(&self);
 }
 
-impl<T: Send> Run for Task<T> {
+impl<T: Send, Work: FnMut() -> Result<T> + Send + ?Sized> Run for Task<T, Work> {
     fn run(&self) {
         let mut stage = self.stage.lock();
         match std::mem::replace(&mut *stage, Stage::Running) {
-            Stage::Queued(work) => {
+            Stage::Queued => {
                 let outcome = MutexGuard::unlocked(&mut stage, || {
-                    catch_unwind(AssertUnwindSafe(work))
+                    catch_unwind(AssertUnwindSafe(|| self.work.lock()()))
                         .unwrap_or_else(|_| Err(Error::System("a transfer panicked".into())))
                 });
                 *stage = Stage::Ended(outcome);
@@ -68,31 +70,45 @@ impl<T: Send> Run for Task<T> {
 /// A transfer in the background. It runs to its end, holding its buffers, even if this is dropped.
 #[must_use]
 pub struct Job<T> {
-    task: Arc<Task<T>>,
+    task: Arc<Task<T, dyn FnMut() -> Result<T> + Send>>,
     /// Counts the time that is spent waiting for it.
-    pub(crate) ticket: Option<Box<Ticket>>,
+    pub(crate) ticket: Option<Ticket>,
 }
 
 impl<T: Clone + Send> Job<T> {
     /// Whether it has ended, well or not.
     pub fn is_done(&self) -> bool {
-        let stage = match self.task.birthplace.is_forked() {
+        matches!(self.stage().as_deref(), Some(Stage::Ended(_)))
+    }
+
+    /// How it ended, if it has. That counts as a wait of no length.
+    #[inline]
+    pub fn outcome(&self) -> Option<Result<T>> {
+        let outcome = match &*self.stage()? {
+            Stage::Ended(outcome) => outcome.clone(),
+            _ => return None,
+        };
+        self.ticket.iter().for_each(Ticket::find_ready);
+        Some(outcome)
+    }
+
+    #[inline]
+    fn stage(&self) -> Option<MutexGuard<'_, Stage<T>>> {
+        match self.task.birthplace.is_forked() {
             // A child may have inherited the lock, held.
             true => self.task.stage.try_lock(),
             false => Some(self.task.stage.lock()),
-        };
-        matches!(stage.as_deref(), Some(Stage::Ended(_)))
+        }
     }
 
     /// How it ended, or `None` if it is still running after `timeout`. Fails on an interrupt,
     /// which leaves it running too.
     pub fn wait(&self, timeout: Option<Duration>) -> Result<Option<Result<T>>> {
-        if !self.is_done() {
-            self.task
-                .birthplace
-                .refuse_forked("wait for its parent's transfer")?;
+        if let Some(outcome) = self.outcome() {
+            return Ok(Some(outcome));
         }
-        let _waiting = self.ticket.as_deref().map(Ticket::wait);
+        (self.task.birthplace).refuse_forked("wait for its parent's transfer")?;
+        let _waiting = self.ticket.as_ref().map(Ticket::wait);
         let deadline = Deadline::after(timeout.unwrap_or(Duration::MAX));
         loop {
             let sleep = deadline.next_sleep()?;
@@ -101,7 +117,7 @@ impl<T: Clone + Send> Job<T> {
                 (Stage::Ended(outcome), _) => return Ok(Some(outcome.clone())),
                 (_, None) => return Ok(None),
                 // Quicker than waiting for a worker to wake.
-                (Stage::Queued(_), _) if timeout.is_none() => {
+                (Stage::Queued, _) if timeout.is_none() => {
                     MutexGuard::unlocked(&mut stage, || self.task.run());
                     if matches!(*stage, Stage::Ended(Err(Error::Interrupted))) {
                         let why = "the transfer was interrupted".to_owned();
@@ -184,12 +200,13 @@ impl Workers {
         self: &Arc<Self>,
         at_once: bool,
         due: Due,
-        work: impl FnOnce() -> Result<T> + Send + 'static,
+        work: impl FnMut() -> Result<T> + Send + 'static,
     ) -> Result<Job<T>> {
         let task = Arc::new(Task {
             birthplace: Birthplace::here(),
-            stage: Mutex::new(Stage::Queued(Box::new(work))),
+            stage: Mutex::new(Stage::Queued),
             ended: Condvar::new(),
+            work: Mutex::new(work),
         });
         if at_once {
             task.run();
@@ -252,8 +269,8 @@ mod tests {
     #[test]
     fn a_task_does_not_wait_behind_one_that_a_napper_takes() {
         let workers = Arc::new(Workers::default());
-        let spawn = |due, work: Box<dyn FnOnce() + Send>| {
-            (workers.spawn(false, due, || {
+        let spawn = |due, mut work: Box<dyn FnMut() + Send>| {
+            (workers.spawn(false, due, move || {
                 work();
                 Ok(())
             }))

@@ -271,6 +271,18 @@ impl Core {
         due: Due,
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<Job<T>> {
+        let mut work = Some(work);
+        self.spawn_in_place(due, move || work.take().expect("it is called once")())
+    }
+
+    /// As [`spawn`](Self::spawn), but what `work` holds stays until the job is dropped. A thread
+    /// allocates much faster what it has freed itself.
+    #[inline]
+    pub fn spawn_in_place<T: Send + 'static>(
+        &self,
+        due: Due,
+        work: impl FnMut() -> Result<T> + Send + 'static,
+    ) -> Result<Job<T>> {
         self.workers.spawn(!self.has_workers(), due, work)
     }
 

@@ -7,6 +7,7 @@ mod batch;
 mod collectives;
 mod counting;
 mod failover;
+mod feed;
 mod fetch;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;
@@ -17,6 +18,7 @@ mod ragged;
 mod read;
 mod readers;
 mod relay;
+mod ring;
 mod rows;
 #[cfg(test)]
 mod scale;
@@ -30,6 +32,7 @@ use std::sync::{Arc, OnceLock};
 
 pub use add::{Content, Shard};
 pub use array::{RawArray, Schema};
+pub use feed::Feed;
 use parking_lot::Mutex;
 pub use read::{Answer, Destination, Field, read, read_async};
 pub use rows::{Rows, Stride};

@@ -10,7 +10,7 @@ use super::counting::Call;
 use super::fetch::fetch;
 use super::rows::{Rows, Runs, Stride};
 use crate::counters::{Kind, Ticket};
-use crate::engine::{Due, Job};
+use crate::engine::{Core, Due, Job};
 use crate::memory::Memory;
 use crate::transport::Direction;
 use crate::{Error, Result};
@@ -80,12 +80,32 @@ pub fn read(fields: Vec<Field>, rows: &Rows<'_>) -> Result<Vec<Answer>> {
 pub fn read_async(fields: Vec<Field>, rows: Rows<'static>, due: Due) -> Result<Job<Vec<Answer>>> {
     let fields = check(fields, &rows)?;
     let core = fields[0].live.core.clone();
-    let mut job = core.spawn(due, move || fetch(Kind::Prefetch, &fields, &rows))?;
-    job.ticket = Some(Box::new(Ticket::new(&core.counters)));
+    spawn(&core, due, fields, move |fields| {
+        fetch(Kind::Prefetch, fields, &rows)
+    })
+}
+
+/// Leaves `read` to the store's threads, and counts the wait for it.
+#[inline]
+pub(super) fn spawn(
+    core: &Core,
+    due: Due,
+    mut fields: Vec<Checked>,
+    read: impl Fn(&mut [Checked]) -> Result<Vec<Answer>> + Send + 'static,
+) -> Result<Job<Vec<Answer>>> {
+    let mut job = core.spawn_in_place(due, move || {
+        // Taken out, so that even a panic lets go of the arrays and buffers.
+        let mut held = std::mem::take(&mut fields);
+        let outcome = read(&mut held);
+        held.clear();
+        fields = held;
+        outcome
+    })?;
+    job.ticket = Some(Ticket::new(&core.counters));
     Ok(job)
 }
 
-fn check(fields: Vec<Field>, rows: &Rows<'_>) -> Result<Vec<Checked>> {
+pub(super) fn check(fields: Vec<Field>, rows: &Rows<'_>) -> Result<Vec<Checked>> {
     let mut checked: Vec<Checked> = Vec::with_capacity(fields.len());
     for field in fields {
         let live = field.array.live()?;

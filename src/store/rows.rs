@@ -123,7 +123,7 @@ fn out_of_range(index: i128, name: &str, len: u64) -> Error {
 }
 
 /// The bytes that a part takes from each row: runs of one length, at offsets within the row.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub(super) struct Runs {
     pub offsets: Cow<'static, [usize]>,
     pub len: usize,

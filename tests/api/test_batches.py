@@ -212,6 +212,16 @@ def test_a_name_that_passes_to_another_array_is_followed(store):
     assert list(batches) == [(-3,)]
 
 
+@pytest.mark.parametrize("part", [None, (slice(1, 4), -1)])
+def test_batches_that_are_ahead_arrive_although_their_array_is_removed(store, part):
+    batches = store.add("x", WHOLE).batches([[row] for row in range(9)], prefetch=8, part=part)
+    store.remove("x")
+    for row in range(8):
+        assert_same(next(batches), part_of_rows(WHOLE, [row], part or ()))
+    with pytest.raises(nw.Error, match="removed"):
+        next(batches)
+
+
 def test_threads_that_share_batches_get_each_once(store):
     batches = store.add("x", np.arange(2000)).batches(range(2000))
     with ThreadPoolExecutor(4) as pool:

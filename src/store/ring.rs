@@ -1,16 +1,16 @@
-//! The buffers that the batches of one iterator take turns in.
+//! The buffers that the batches of one loop take turns in.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use parking_lot::Mutex;
 
-use nearwire::raw::{Answer, Destination, Field, Memory};
-use pyo3::prelude::*;
+use super::read::{Answer, Checked, Destination};
+use crate::memory::Memory;
+use crate::process::PerProcess;
 
 /// A buffer is used again only once nothing else holds it: no result, view, tensor or transfer.
-#[pyclass(frozen, module = "nearwire._native")]
-pub(crate) struct Ring {
+pub(super) struct Ring {
     size: usize,
     /// For each field, the buffer that was used longest ago comes first.
-    buffers: Mutex<Vec<Vec<Memory>>>,
+    buffers: PerProcess<Mutex<Vec<Vec<Memory>>>>,
 }
 
 impl Ring {
@@ -18,17 +18,15 @@ impl Ring {
     pub fn new(size: usize) -> Self {
         Self {
             size,
-            buffers: Mutex::default(),
+            buffers: PerProcess::default(),
         }
     }
 
-    /// Gives each field that would take new memory the largest free buffer instead.
-    pub fn offer(&self, fields: &mut [Field]) {
-        for (field, buffers) in fields.iter_mut().zip(self.lock().iter_mut()) {
-            if let Destination::New(device) = field.destination
-                && let Some((at, buffer)) = free(buffers)
-                    .filter(|(_, buffer)| buffer.device() == device)
-                    .max_by_key(|(_, buffer)| buffer.len())
+    /// Gives each field that would take new host memory the largest free buffer instead.
+    pub fn offer(&self, fields: &mut [Checked]) {
+        for (field, buffers) in fields.iter_mut().zip(self.buffers.get().lock().iter_mut()) {
+            if let Destination::New(None) = field.destination
+                && let Some((at, buffer)) = free(buffers).max_by_key(|(_, buffer)| buffer.len())
             {
                 field.destination = Destination::Reused(buffer.clone());
                 buffers[at..].rotate_left(1);
@@ -38,7 +36,7 @@ impl Ring {
 
     /// Takes in the memory that a read had to allocate.
     pub fn keep(&self, answers: &[Answer]) {
-        let mut all = self.lock();
+        let mut all = self.buffers.get().lock();
         all.resize_with(answers.len(), Vec::new);
         for (Answer { values, .. }, buffers) in answers.iter().zip(all.iter_mut()) {
             // GPU memory is used again by its allocator, which knows the streams that it was on.
@@ -55,10 +53,6 @@ impl Ring {
                 buffers.remove(smallest.map_or(0, |(at, _)| at));
             }
         }
-    }
-
-    fn lock(&self) -> MutexGuard<'_, Vec<Vec<Memory>>> {
-        self.buffers.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
