@@ -7,6 +7,7 @@ use std::time::Duration;
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{EventfdFlags, Timespec};
+use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 
 use crate::Result;
 use crate::error::Doing;
@@ -16,6 +17,28 @@ const WAKE: u64 = u64::MAX;
 pub(super) struct Poller {
     epoll: OwnedFd,
     bell: OwnedFd,
+}
+
+/// Wakes a [`Poller`] later.
+pub(super) struct Alarm(OwnedFd);
+
+impl Alarm {
+    pub fn new(poller: &Poller, token: u64) -> Result<Self> {
+        let timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)
+            .doing("create a timer")?;
+        (poller.add(&timer, token, EventFlags::IN | EventFlags::ET)).doing("watch a timer")?;
+        Ok(Self(timer))
+    }
+
+    /// Makes it ring once after `delay`, or never if that is zero.
+    pub fn set(&self, delay: Duration) {
+        let time = Itimerspec {
+            it_interval: Timespec::default(),
+            it_value: delay.try_into().unwrap_or_default(),
+        };
+        let set = rustix::time::timerfd_settime(&self.0, TimerfdTimerFlags::empty(), &time);
+        debug_assert!(set.is_ok());
+    }
 }
 
 impl Poller {
@@ -68,5 +91,25 @@ impl Poller {
             tokens.retain(|&token| token != WAKE);
         }
         tokens
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_alarm_rings_once_each_time_that_it_is_set_unless_it_is_cancelled() {
+        let poller = Poller::new().unwrap();
+        let alarm = Alarm::new(&poller, 7).unwrap();
+        let soon = Duration::from_millis(1);
+        for _ in 0..2 {
+            alarm.set(soon);
+            assert_eq!(poller.wait(Some(Duration::from_secs(60))), [7]);
+            assert!(poller.wait(Some(5 * soon)).is_empty());
+        }
+        alarm.set(soon);
+        alarm.set(Duration::ZERO);
+        assert!(poller.wait(Some(5 * soon)).is_empty());
     }
 }

@@ -116,7 +116,10 @@ impl<'a> Flight<'a> {
             self.wait(deadline)?;
             let is_harmless = self.held.pending().all(|step| step.writes.1 == 0);
             match self.fault.take() {
-                None => return Ok(()),
+                None => {
+                    self.driver.take().into_iter().for_each(Driver::finish);
+                    return Ok(());
+                }
                 // A write that is sent twice could land after a later one.
                 Some(Fault::Link(_)) if self.plan.direction == Direction::Read && is_harmless => {
                     self.restart();

@@ -4,6 +4,7 @@
 mod asking;
 mod buffer;
 pub(crate) mod choice;
+mod duty;
 mod fault;
 mod flight;
 mod gpu;

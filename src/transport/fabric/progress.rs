@@ -9,11 +9,12 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 use rustix::event::epoll::EventFlags;
 
+use super::duty::{ABSENCE, Duty};
 use super::rail::Rail;
 use crate::Result;
 use crate::error::Doing;
 use crate::process::random_token;
-use crate::transport::poller::Poller;
+use crate::transport::poller::{Alarm, Poller};
 use crate::transport::quarantine;
 
 /// The thread polls on for this long after serving, since requests come in runs.
@@ -29,14 +30,23 @@ const TAG_MASK: u64 = (1 << 48) - 1;
 pub(super) struct Progress {
     pub rails: Vec<Arc<Rail>>,
     poller: Poller,
-    /// How many callers are polling.
-    drivers: Mutex<usize>,
+    /// Calls the thread when a caller who was expected back stays away.
+    alarm: Alarm,
+    drivers: Mutex<Drivers>,
     sleepers: AtomicUsize,
     bed: Mutex<()>,
     completed: Condvar,
     next_tag: AtomicU64,
     stopped: AtomicBool,
     is_software: bool,
+}
+
+/// The callers who are polling.
+struct Drivers {
+    count: usize,
+    /// Whether the completion queues wake our thread.
+    is_watched: bool,
+    duty: Duty,
 }
 
 impl Progress {
@@ -50,8 +60,13 @@ impl Progress {
         Ok(Self {
             is_software: !rails[0].registers_buffers(),
             rails,
+            alarm: Alarm::new(&poller, 0)?,
             poller,
-            drivers: Mutex::new(0),
+            drivers: Mutex::new(Drivers {
+                count: 0,
+                is_watched: true,
+                duty: Duty::new(Instant::now()),
+            }),
             sleepers: AtomicUsize::new(0),
             bed: Mutex::new(()),
             completed: Condvar::new(),
@@ -111,15 +126,34 @@ impl Progress {
     /// Makes the caller a poller until the result is dropped.
     pub fn drive(&self) -> Driver<'_> {
         let mut drivers = self.drivers.lock();
-        *drivers += 1;
-        // Every packet would wake the thread, only to fight the caller for the provider's lock.
-        if *drivers == 1 && self.is_software {
-            self.watch_queues(EventFlags::empty());
+        drivers.count += 1;
+        if drivers.count == 1 && self.is_software {
+            drivers.duty.begin(Instant::now());
+            match drivers.is_watched {
+                // Every packet would wake the thread, only to fight for the provider's lock.
+                true => self.watch_queues(&mut drivers, false),
+                false => self.alarm.set(Duration::ZERO),
+            }
         }
-        Driver(self)
+        Driver {
+            progress: self,
+            is_done: false,
+        }
     }
 
-    fn watch_queues(&self, events: EventFlags) {
+    /// Makes our thread the poller, unless a caller is.
+    fn take_over(&self) -> bool {
+        let mut drivers = self.drivers.lock();
+        if drivers.count == 0 && !drivers.is_watched {
+            self.watch_queues(&mut drivers, true);
+        }
+        drivers.count == 0
+    }
+
+    fn watch_queues(&self, drivers: &mut Drivers, is_watched: bool) {
+        drivers.is_watched = is_watched;
+        let mut events = EventFlags::empty();
+        events.set(EventFlags::IN, is_watched);
         for queue in self
             .rails
             .iter()
@@ -142,7 +176,7 @@ impl Progress {
         let is_blind = self.is_blind();
         let mut last_work = Instant::now();
         while !self.stopped.load(Ordering::SeqCst) {
-            if *self.drivers.lock() > 0 {
+            if !self.take_over() {
                 match self.is_software {
                     true => drop(self.poller.wait(Some(LONGEST_SLEEP))),
                     // Nobody tells us when a caller is done: that would cost it a system call.
@@ -176,19 +210,33 @@ impl Progress {
     }
 }
 
-pub(super) struct Driver<'a>(&'a Progress);
+pub(super) struct Driver<'a> {
+    progress: &'a Progress,
+    is_done: bool,
+}
+
+impl Driver<'_> {
+    /// For a caller whose transfer has ended, and who may well begin another.
+    pub fn finish(mut self) {
+        self.is_done = true;
+    }
+}
 
 impl Drop for Driver<'_> {
     fn drop(&mut self) {
-        let progress = self.0;
+        let progress = self.progress;
         let mut drivers = progress.drivers.lock();
-        *drivers -= 1;
-        if *drivers == 0 && progress.is_software {
-            let may_sleep = progress.may_sleep();
-            progress.watch_queues(EventFlags::IN);
-            if !may_sleep || progress.next_chore().is_some() {
-                progress.wake();
-            }
+        drivers.count -= 1;
+        if drivers.count > 0 || !progress.is_software {
+            return;
+        }
+        if drivers.duty.end(Instant::now()) && self.is_done {
+            return progress.alarm.set(ABSENCE);
+        }
+        let may_sleep = progress.may_sleep();
+        progress.watch_queues(&mut drivers, true);
+        if !may_sleep || progress.next_chore().is_some() {
+            progress.wake();
         }
     }
 }
