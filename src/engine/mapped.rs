@@ -1,5 +1,5 @@
 //! Reads of regions that are all mapped. Those have no round trip to start first, so they need no
-//! finished plan, and ragged rows do without one.
+//! finished plan, and ragged rows and tiny pieces do without one.
 
 use std::ops::Range;
 use std::ptr::with_exposed_provenance;
@@ -7,9 +7,9 @@ use std::ptr::with_exposed_provenance;
 use super::Core;
 use crate::counters::Table;
 use crate::memory::Memory;
-use crate::transport::copy::{Belt, Conveyor, Run};
+use crate::transport::copy::{Belt, Conveyor, Pattern, Run};
 use crate::transport::enclosure::Pair;
-use crate::transport::{Direction, Piece, Plan, Targets, quarantine};
+use crate::transport::{Direction, Leg, Piece, Plan, Targets, quarantine};
 
 impl Core {
     /// Whether this process may copy from every one of `targets` without asking anybody.
@@ -27,7 +27,7 @@ impl Core {
         positions: Range<usize>,
         piece: impl Fn(usize) -> Piece,
     ) -> usize {
-        let leg = plan.legs()[plan.legs().len() - 1];
+        let leg = plan.last_leg();
         let is_plain_copy = plan.direction == Direction::Read
             && plan.spans().is_empty()
             && self.may_copy(leg.targets, leg.memory);
@@ -117,6 +117,44 @@ impl Core {
         conveyor.drain();
         self.count_mapped(targets, pieces);
         true
+    }
+
+    /// Copies and counts `pattern` from each of `rows`, a peer and an offset in its region, into
+    /// the buffer from `local` on. Gives the offset after the last piece, if it could.
+    ///
+    /// # Panics
+    /// If a piece reaches outside the buffer or its region.
+    pub(crate) fn read_pattern(
+        &self,
+        Leg {
+            targets, memory, ..
+        }: Leg<'_>,
+        local: usize,
+        rows: &[(usize, u64)],
+        pattern: Pattern<'_>,
+    ) -> Option<usize> {
+        if !self.may_copy(targets, memory) {
+            return None;
+        }
+        let (entries, pieces) = (targets.entries(), pattern.offsets.len());
+        let reach = pattern.offsets.iter().max()?.saturating_add(pattern.len) as u64;
+        let row_bytes = pieces.checked_mul(pattern.len)?;
+        let end = row_bytes.checked_mul(rows.len())?.checked_add(local)?;
+        assert!(memory.is_writable() && end <= memory.len());
+        let address = |&(peer, start): &(usize, u64)| {
+            assert!(start.saturating_add(reach) <= entries[peer].len);
+            with_exposed_provenance((entries[peer].address + start) as usize)
+        };
+        let addresses: Vec<_> = rows.iter().map(address).collect();
+        // SAFETY: as for the mapped spans in `transfer_on_host`.
+        unsafe { pattern.copy(&addresses, memory.start().wrapping_add(local)) };
+        let mut sheet = self.counters.ledger().sheet();
+        let (counts, bytes) = sheet.peers(Table::Any, entries.len());
+        for &(peer, _) in rows {
+            counts[peer] += pieces as u64;
+            bytes[peer] += row_bytes as u64;
+        }
+        Some(end)
     }
 
     #[inline(always)]

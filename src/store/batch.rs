@@ -4,9 +4,10 @@ use super::array::Live;
 use super::counting::Call;
 use super::failover::blame_loss;
 use super::layout::{Layout, Place};
-use super::rows::{Rows, Runs, Stride};
+use super::rows::{Rows, Runs};
 use crate::engine::Core;
 use crate::memory::Memory;
+use crate::transport::copy::Pattern;
 use crate::transport::enclosure::Enclosure;
 use crate::transport::{Direction, Piece, Plan, Targets, packing, quarantine};
 use crate::{Error, Result};
@@ -43,6 +44,13 @@ impl Source {
             Self::Copy(copy) => live.layout.find_in(copy, row),
             Self::Surviving => surviving(live, row),
         }
+    }
+
+    /// Where each of `rows` lies, which have been checked.
+    #[inline]
+    pub fn find_all(self, live: &Live, rows: &Rows<'_>) -> impl Iterator<Item = Place> {
+        let finder = live.layout.finder();
+        (0..rows.count()).map(move |at| self.find(live, finder.row(rows.index(at))))
     }
 }
 
@@ -114,7 +122,7 @@ impl<'a> Batch<'a> {
         indices: &[i64],
         piece: impl Fn(usize, Place) -> Piece + Copy,
     ) -> Result<()> {
-        let targets = self.plan.legs()[self.plan.legs().len() - 1].targets;
+        let targets = self.plan.last_leg().targets;
         let step = if layout.is_large() {
             REQUESTED
         } else {
@@ -149,54 +157,70 @@ impl<'a> Batch<'a> {
             return Ok(());
         }
         self.begin(&live.values.targets, memory);
-        let (name, len) = (&live.facts.name, live.facts.len);
         let row_bytes = live.facts.schema.row_bytes();
+        let start = move |place: Place| (place.rank, place.row * row_bytes as u64);
         let is_whole = runs.len == row_bytes;
-        if is_whole
-            && let Rows::Stride(Stride {
-                step: 1,
-                start,
-                count,
-            }) = *rows
-        {
-            let mut done = 0;
-            while done < count {
-                let place = source.find(live, start + done as u64);
-                let taken = place.left.min((count - done) as u64) as usize;
-                let piece = (place.rank, place.row * row_bytes as u64, taken * row_bytes);
-                self.extend(done * row_bytes, 1, |_| piece)?;
-                done += taken;
+        match (source, rows) {
+            (_, Rows::Stride(stride)) if is_whole && stride.step == 1 => {
+                let mut done = 0;
+                while done < stride.count {
+                    let place = source.find(live, stride.start + done as u64);
+                    let taken = place.left.min((stride.count - done) as u64) as usize;
+                    let (rank, remote) = start(place);
+                    self.extend(done * row_bytes, 1, |_| (rank, remote, taken * row_bytes))?;
+                    done += taken;
+                }
+                Ok(())
             }
-            return Ok(());
-        }
-        if is_whole && let (Source::Home, Rows::List(list)) = (source, rows) {
-            return self.extend_by_index(
+            (Source::Home, Rows::List(list)) if is_whole => self.extend_by_index(
                 &live.layout,
                 list,
                 #[inline(always)]
-                move |_, place| (place.rank, place.row * row_bytes as u64, row_bytes),
-            );
+                move |_, place| (place.rank, start(place).1, row_bytes),
+            ),
+            _ => self.add_runs(source.find_all(live, rows).map(start), runs),
         }
-        let (mut local, mut starts) = (0, [(0, 0); REQUESTED]);
-        let (offsets, run_bytes) = (&runs.offsets[..], runs.len);
-        for first in (0..rows.count()).step_by(REQUESTED) {
-            let starts = &mut starts[..REQUESTED.min(rows.count() - first)];
-            for (position, start) in (first..).zip(&mut *starts) {
-                let place = source.find(live, rows.at(position, name, len)?);
-                *start = (place.rank, place.row * row_bytes as u64);
+    }
+
+    /// Fills the buffer with `runs` from each of `starts`: a rank, and an offset in its region.
+    #[inline(never)]
+    pub fn add_runs(
+        &mut self,
+        mut starts: impl Iterator<Item = (usize, u64)>,
+        runs: &Runs,
+    ) -> Result<()> {
+        let (offsets, len) = (&runs.offsets[..], runs.len);
+        let (leg, pattern) = (self.plan.last_leg(), Pattern { offsets, len });
+        let is_tiny = self.plan.direction == Direction::Read && len <= Pattern::LONGEST;
+        let (mut local, mut room) = (0, [(0, 0); REQUESTED]);
+        loop {
+            let filled = room.iter_mut().zip(&mut starts);
+            let count = filled.map(|(place, start)| *place = start).count();
+            let starts = &room[..count];
+            let copy = || self.core.read_pattern(leg, local, starts, pattern);
+            local = match is_tiny.then(copy).flatten() {
+                Some(end) => end,
+                // A division for each row would cost as much as the rest.
+                None if offsets.len() == 1 => self.extend(
+                    local,
+                    count,
+                    #[inline(always)]
+                    move |at| (starts[at].0, starts[at].1 + offsets[0] as u64, len),
+                )?,
+                None => self.extend(
+                    local,
+                    count * offsets.len(),
+                    #[inline(always)]
+                    move |at| {
+                        let (rank, start) = starts[at / offsets.len()];
+                        (rank, start + offsets[at % offsets.len()] as u64, len)
+                    },
+                )?,
+            };
+            if count < REQUESTED {
+                return Ok(());
             }
-            let starts = &*starts;
-            local = self.extend(
-                local,
-                starts.len() * offsets.len(),
-                #[inline(always)]
-                move |at| {
-                    let (rank, start) = starts[at / offsets.len()];
-                    (rank, start + offsets[at % offsets.len()] as u64, run_bytes)
-                },
-            )?;
         }
-        Ok(())
     }
 
     /// Takes the bytes of every span that is still to be moved from `enclosure`, in which they lie

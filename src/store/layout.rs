@@ -160,15 +160,16 @@ pub(super) struct Finder<'a> {
 }
 
 impl Finder<'_> {
-    /// Where `index` lies. It has been checked, so if it is out of range it has since been changed
-    /// by another thread, and may give any row.
+    /// Where the [row](Self::row) of `index` lies.
     #[inline(always)]
     pub fn find_index(self, index: i64) -> Place {
         self.find(self.row(index))
     }
 
+    /// `index` has been checked, so if it is out of range it has since been changed by another
+    /// thread, and may give any row.
     #[inline(always)]
-    fn row(self, index: i64) -> u64 {
+    pub fn row(self, index: i64) -> u64 {
         row_of(index, self.len).min(self.len - 1)
     }
 

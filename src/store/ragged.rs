@@ -38,9 +38,8 @@ pub(super) fn add_pairs<'a>(
     if let (Source::Home, Rows::List(list)) = (source, rows) {
         batch.extend_by_index(&live.layout, list, piece)?;
     } else {
-        for at in 0..rows.count() {
-            let row = rows.at(at, &live.facts.name, live.facts.len)?;
-            let (rank, remote, len) = piece(at, source.find(live, row));
+        for (at, place) in source.find_all(live, rows).enumerate() {
+            let (rank, remote, len) = piece(at, place);
             batch.push(rank, remote, at * PAIR, len)?;
         }
     }
@@ -146,16 +145,10 @@ impl<'a> Extents<'a> {
                 move |at| whole(ranks[at], pairs[at], element_bytes),
             )?;
         } else {
-            let mut local = 0;
-            for (&rank, &[start, end]) in ranks.iter().zip(pairs) {
-                for element in start..end {
-                    for &offset in runs.offsets.iter() {
-                        let remote = element * element_bytes as u64 + offset as u64;
-                        batch.push(rank as usize, remote, local, runs.len)?;
-                        local += runs.len;
-                    }
-                }
-            }
+            let starts = ranks.iter().zip(pairs).flat_map(|(&rank, &[start, end])| {
+                (start..end).map(move |element| (rank as usize, element * element_bytes as u64))
+            });
+            batch.add_runs(starts, runs)?;
         }
         Ok(())
     }

@@ -87,13 +87,18 @@ impl Rows<'_> {
         outside.map_or(Ok(()), |index| Err(out_of_range(index, name, len)))
     }
 
+    #[inline]
+    pub(super) fn index(&self, position: usize) -> i64 {
+        match self {
+            Self::Stride(stride) => stride.at(position) as i64,
+            Self::List(list) => list[position],
+        }
+    }
+
     /// The row at `position`. The caller's list may have changed since it was checked.
     #[inline]
     pub(super) fn at(&self, position: usize, name: &str, len: u64) -> Result<u64> {
-        let index = match self {
-            Self::Stride(stride) => stride.at(position) as i64,
-            Self::List(list) => list[position],
-        };
+        let index = self.index(position);
         match row_of(index, len) {
             row if row < len => Ok(row),
             _ => Err(out_of_range(index.into(), name, len)),

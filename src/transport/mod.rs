@@ -20,6 +20,6 @@ mod targets;
 
 pub(crate) use mirror::Mirror;
 pub(crate) use peers::{Card, Peers, RailCard};
-pub(crate) use plan::{Direction, Piece, Plan, Span};
+pub(crate) use plan::{Direction, Leg, Piece, Plan, Span};
 pub(crate) use service::{Exposed, Exposure, Served, Service};
 pub(crate) use targets::{Entry, Near, Route, Targets};

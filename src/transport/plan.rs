@@ -181,6 +181,12 @@ impl<'a> Plan<'a> {
         &self.legs
     }
 
+    /// The leg that new spans join.
+    #[inline]
+    pub fn last_leg(&self) -> Leg<'a> {
+        self.legs[self.legs.len() - 1]
+    }
+
     #[inline]
     pub fn leg(&self, span: &Span) -> Leg<'a> {
         self.legs[span.leg as usize]

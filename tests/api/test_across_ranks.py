@@ -77,3 +77,26 @@ def test_a_buffer_stays_registered_for_exactly_as_long_as_it_lives(launch, kind)
     launch(
         reuse_and_free_buffers, 2, kind, path=TransferPath.strict("verbs"), torch=kind == "tensor"
     )
+
+
+@pytest.mark.parametrize("path", ["local", "tcp"], indirect=True)
+def test_tiny_pieces_of_many_rows_arrive_and_are_counted(launch, path):
+    def body(rank):
+        random = np.random.default_rng(8)
+        whole = random.integers(256, size=(400, 5, 40), dtype=np.uint8)
+        own, offsets = np.split(whole, 2)[rank.rank], np.arange(0, 401, 4)
+        with rank.store() as store:
+            x, r = store.add("x", own), store.add_ragged("r", own, offsets[:51])
+            for count in 1, 128, 300:
+                indices = random.integers(100, size=count)
+                for size in 1, 2, 3, 4, 8, 12, 32, 33:
+                    for across in slice(None, None, -2), 4:
+                        part = (across, slice(-size, None))
+                        assert_same(x.read(4 * indices, part=part), whole[4 * indices, *part])
+                        assert_ragged(r.read(indices, part=part), whole, offsets, indices, part)
+            before = store.stats().peers[1]
+            x.read(range(100, 400), part=(slice(3), 7))
+            after = store.stats().peers[1]
+            assert (after.pieces - before.pieces, after.bytes - before.bytes) == (600, 600)
+
+    launch(body, 2, path=path)

@@ -1,9 +1,12 @@
 //! Copies many runs of bytes, hiding the time that each waits for memory.
 
+mod pattern;
 #[cfg(target_arch = "x86_64")]
 mod vectors;
 
 use std::mem::MaybeUninit;
+
+pub(crate) use pattern::Pattern;
 
 const LINE: usize = 64;
 /// A run's first line is requested this many runs ahead of the copy, which also finds its page.
