@@ -82,8 +82,10 @@ impl Core {
             // SAFETY: it lies inside a region that the targets keep mapped.
             *pair = unsafe { with_exposed_provenance::<Pair>(pair[0] as usize).read_unaligned() };
         }
-        let pieces = peers.iter().map(|&peer| (peer as usize, 0, BYTES as usize));
-        self.count_mapped(targets, pieces);
+        self.count_mapped(
+            targets,
+            peers.iter().map(|&peer| (peer as usize, 1, BYTES as usize)),
+        );
         (peers, pairs)
     }
 
@@ -115,7 +117,16 @@ impl Core {
             local += len;
         }
         conveyor.drain();
-        self.count_mapped(targets, pieces);
+        // Neighbours count as one, as in a plan.
+        let mut sequel = (usize::MAX, 0);
+        let counted = pieces
+            .filter(|&(_, _, len)| len > 0)
+            .map(|(peer, remote, len)| {
+                let follows =
+                    std::mem::replace(&mut sequel, (peer, remote + len as u64)) == (peer, remote);
+                (peer, usize::from(!follows), len)
+            });
+        self.count_mapped(targets, counted);
         true
     }
 
@@ -148,12 +159,10 @@ impl Core {
         let addresses: Vec<_> = rows.iter().map(address).collect();
         // SAFETY: as for the mapped spans in `transfer_on_host`.
         unsafe { pattern.copy(&addresses, memory.start().wrapping_add(local)) };
-        let mut sheet = self.counters.ledger().sheet();
-        let (counts, bytes) = sheet.peers(Table::Any, entries.len());
-        for &(peer, _) in rows {
-            counts[peer] += pieces as u64;
-            bytes[peer] += row_bytes as u64;
-        }
+        self.count_mapped(
+            targets,
+            rows.iter().map(|&(peer, _)| (peer, pieces, row_bytes)),
+        );
         Some(end)
     }
 
@@ -162,16 +171,14 @@ impl Core {
         self.maps(targets) && memory.device().is_none() && quarantine::is_empty()
     }
 
-    /// As the spans of a plan would be counted, in which neighbours have merged.
+    /// Counts what was `copied`: each time a peer, its pieces and their bytes.
     #[inline(always)]
-    fn count_mapped(&self, targets: &Targets, pieces: impl Iterator<Item = Piece>) {
+    fn count_mapped(&self, targets: &Targets, copied: impl Iterator<Item = (usize, usize, usize)>) {
         let mut sheet = self.counters.ledger().sheet();
-        let (counts, bytes) = sheet.peers(Table::Any, targets.entries().len());
-        let mut sequel = (usize::MAX, 0);
-        for (peer, remote, len) in pieces.filter(|&(_, _, len)| len > 0) {
-            counts[peer] += u64::from((peer, remote) != sequel);
-            bytes[peer] += len as u64;
-            sequel = (peer, remote + len as u64);
+        let (all_pieces, all_bytes) = sheet.peers(Table::Any, targets.entries().len());
+        for (peer, pieces, bytes) in copied {
+            all_pieces[peer] += pieces as u64;
+            all_bytes[peer] += bytes as u64;
         }
     }
 }

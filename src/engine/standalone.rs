@@ -217,7 +217,7 @@ impl RawEngine {
             spans.iter().map(|span| (span.local, span.remote, span.len)),
         )?;
         core.clone().spawn(super::Due::Soon, move || {
-            let mut plan = Plan::new(direction, spans.len());
+            let mut plan = Plan::new(direction);
             plan.begin(&targets, &local);
             for span in spans {
                 plan.push(0, span.remote as u64, span.local, span.len);

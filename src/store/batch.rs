@@ -73,10 +73,10 @@ pub(super) struct Batch<'a> {
 }
 
 impl<'a> Batch<'a> {
-    pub fn new(core: &'a Core, direction: Direction, rows: usize) -> Self {
+    pub fn new(core: &'a Core, direction: Direction) -> Self {
         Self {
             core,
-            plan: Plan::new(direction, rows.min(MOST_SPANS)),
+            plan: Plan::new(direction),
         }
     }
 

@@ -8,6 +8,7 @@ use super::read::{Answer, Checked};
 use super::rows::Rows;
 use crate::Result;
 use crate::counters::Kind;
+use crate::engine::Core;
 use crate::memory::Memory;
 use crate::transport::enclosure::Enclosure;
 use crate::transport::{Direction, Route};
@@ -21,125 +22,123 @@ pub(super) fn fetch(kind: Kind, fields: &[Checked], rows: &Rows<'_>) -> Result<V
     };
     let call = Call::begin(kind, first, rows.count(), bytes);
     first.with_failover(|| {
+        let share = |field| Share {
+            field,
+            extents: None,
+            early: None,
+        };
         let mut fetch = Fetch {
-            fields,
+            core: &first.core,
             rows,
             source: Source::for_reading(first),
-            early: Vec::new(),
-            extents: Vec::with_capacity(fields.iter().filter(|it| it.is_ragged()).count()),
-            enclosures: Vec::new(),
+            shares: fields.iter().map(share).collect(),
         };
-        if fields.iter().any(Checked::is_ragged) {
-            fetch.locate()?;
-        }
-        fetch.complete(call)
+        let enclosures = fetch.locate()?;
+        fetch.complete(enclosures, call)
     })
 }
 
 struct Fetch<'a> {
-    fields: &'a [Checked],
+    core: &'a Core,
     rows: &'a Rows<'a>,
     source: Source,
-    /// By field, the values of fixed rows that came with the first flight. It may be empty.
-    early: Vec<Option<Memory>>,
-    /// For each ragged field.
-    extents: Vec<Extents<'a>>,
-    enclosures: Vec<Enclosure>,
+    shares: Vec<Share<'a>>,
+}
+
+/// A field, and what the first flight brought for it.
+struct Share<'a> {
+    field: &'a Checked,
+    /// Where its rows lie, if they are ragged.
+    extents: Option<Extents<'a>>,
+    /// Its fixed rows.
+    early: Option<Memory>,
 }
 
 impl<'a> Fetch<'a> {
-    /// The first flight. If owners may enclose all ragged values it can be the only one, so fixed
-    /// rows go with it.
-    fn locate(&mut self) -> Result<()> {
-        let (fields, rows, source) = (self.fields, self.rows, self.source);
-        let ragged = || fields.iter().filter(|field| field.is_ragged());
+    /// The first flight, if any rows are ragged. If owners may enclose all ragged values it can be
+    /// the only one, so fixed rows go with it.
+    fn locate(&mut self) -> Result<Vec<Enclosure>> {
+        let (rows, source, fields) = (self.rows, self.source, self.shares.len());
         if let (Source::Home, Rows::List(list)) = (source, rows)
-            && ragged().all(|field| ragged::are_mapped(&field.live))
+            && (self.ragged()).all(|share| ragged::are_mapped(&share.field.live))
         {
-            for field in ragged() {
-                self.extents.push(Extents::of_mapped(&field.live, list)?);
+            for share in self.ragged() {
+                share.extents = Some(Extents::of_mapped(&share.field.live, list)?);
             }
-            return Ok(());
+            return Ok(Vec::new());
+        }
+        let pairs = self.ragged().map(|_| ragged::room_for_pairs(rows));
+        let pairs = pairs.collect::<Result<Vec<_>>>()?;
+        if pairs.is_empty() {
+            return Ok(Vec::new());
         }
         // A plan has room for all enclosed rows at once.
-        let welcome = rows.count().saturating_mul(fields.len()) < MOST_SPANS
-            && ragged().all(Checked::may_be_enclosed);
-        if welcome {
-            let early = fields.iter().map(|field| {
-                let is_early = !field.is_ragged() && field.is_on_hosts();
-                is_early.then(|| field.settle(rows.count())).transpose()
-            });
-            self.early = early.collect::<Result<_>>()?;
+        let welcome = rows.count().saturating_mul(fields) < MOST_SPANS
+            && self.ragged().all(|share| share.field.may_be_enclosed());
+        for Share { field, early, .. } in &mut self.shares {
+            if welcome && !field.is_ragged() && field.is_on_hosts() {
+                *early = Some(field.settle(rows.count())?);
+            }
         }
-        let pairs = ragged().map(|_| ragged::room_for_pairs(rows));
-        let pairs = pairs.collect::<Result<Vec<_>>>()?;
-        let core = &fields[0].live.core;
-        let mut batch = Batch::new(core, Direction::Read, rows.count() * pairs.len());
+        let mut batch = Batch::new(self.core, Direction::Read);
         let mut owners = Vec::with_capacity(pairs.len());
-        // First, so that the number of an enclosure's leg is that of its extents.
-        for (field, pairs) in ragged().zip(&pairs) {
-            let wanted = (&*field.live, source, rows);
+        // First, so that the number of an enclosure's leg is that of its ragged field.
+        for (share, pairs) in self.ragged().zip(&pairs) {
+            let wanted = (&*share.field.live, source, rows);
             owners.push(ragged::add_pairs(&mut batch, wanted, pairs, welcome)?);
         }
-        for (field, values) in fields.iter().zip(&self.early) {
-            if let Some(values) = values.as_ref().filter(|values| !values.is_empty()) {
+        for Share { field, early, .. } in &self.shares {
+            if let Some(values) = early.as_ref().filter(|values| !values.is_empty()) {
                 batch.add_rows(&field.live, source, rows, &field.runs, values)?;
             }
         }
         batch.flush()?;
-        self.enclosures = batch.plan.enclosures.take();
-        for ((field, ranks), pairs) in ragged().zip(owners).zip(&pairs) {
-            (self.extents).push(Extents::new(&field.live, ranks, pairs.to_vec()?)?);
+        let enclosures = batch.plan.enclosures.take();
+        for ((share, ranks), pairs) in self.ragged().zip(owners).zip(&pairs) {
+            share.extents = Some(Extents::new(&share.field.live, ranks, pairs.to_vec()?)?);
         }
-        Ok(())
+        Ok(enclosures)
     }
 
     /// The last flight, which may have nothing left to fetch.
-    fn complete(self, call: Call<'_>) -> Result<Vec<Answer>> {
-        let (fields, rows, mut extents) = (self.fields, self.rows, self.extents);
-        let early = |at: usize| self.early.get(at).and_then(Option::as_ref);
-        let mut elements = extents.iter().map(Extents::elements);
-        let mut answers = Vec::with_capacity(fields.len());
-        for (at, field) in fields.iter().enumerate() {
-            let count = field.is_ragged().then(|| elements.next()).flatten();
-            let values = match early(at) {
-                Some(values) => values.clone(),
-                None => field.settle(count.unwrap_or(rows.count()))?,
-            };
+    fn complete(mut self, enclosures: Vec<Enclosure>, call: Call<'_>) -> Result<Vec<Answer>> {
+        let mut answers = Vec::with_capacity(self.shares.len());
+        for share in &self.shares {
+            let count = (share.extents.as_ref()).map_or(self.rows.count(), Extents::elements);
             answers.push(Answer {
-                values,
+                values: (share.early.clone()).map_or_else(|| share.field.settle(count), Ok)?,
                 offsets: None,
             });
         }
-        let results = || fields.iter().zip(answers.iter().map(|it| &it.values));
-        let core = &fields[0].live.core;
-        let mut batch = Batch::new(core, Direction::Read, rows.count() * fields.len());
-        if !self.enclosures.is_empty() {
-            let ragged = results().filter(|(field, _)| field.is_ragged());
-            let ragged: Vec<_> = ragged.map(|(_, values)| values).collect();
+        let mut batch = Batch::new(self.core, Direction::Read);
+        if !enclosures.is_empty() {
+            let mut legs: Vec<_> = (self.shares.iter_mut().zip(&answers))
+                .filter_map(|(share, answer)| Some((share.extents.as_mut()?, &answer.values)))
+                .collect();
             // Their buffers are free again before anything else is asked for.
-            for enclosure in self.enclosures {
-                ragged::place_enclosed(&mut batch, &enclosure, &mut extents, &ragged)?;
+            for enclosure in enclosures {
+                ragged::place_enclosed(&mut batch, &enclosure, &mut legs)?;
             }
         }
-        let mut extents_of = extents.iter();
-        for (at, (field, values)) in results().enumerate() {
-            match field.is_ragged().then(|| extents_of.next()).flatten() {
-                _ if values.is_empty() || early(at).is_some() => {}
-                Some(extents) => extents.add_values(&mut batch, &field.runs, values)?,
-                None => batch.add_rows(&field.live, self.source, rows, &field.runs, values)?,
+        let results = || self.shares.iter().zip(answers.iter().map(|it| &it.values));
+        for (share, values) in results() {
+            let Checked { live, runs, .. } = share.field;
+            match &share.extents {
+                _ if values.is_empty() || share.early.is_some() => {}
+                Some(extents) => extents.add_values(&mut batch, runs, values)?,
+                None => batch.add_rows(live, self.source, self.rows, runs, values)?,
             }
         }
-        batch.finish(
-            call,
-            results().map(|(it, values)| (&*it.live, values.len())),
-        )?;
-        let offsets: Vec<_> = extents.into_iter().map(|it| it.offsets).collect();
-        let ragged = (fields.iter().zip(&mut answers)).filter(|(field, _)| field.is_ragged());
-        for ((_, answer), offsets) in ragged.zip(offsets) {
-            answer.offsets = Some(offsets);
+        let sizes = results().map(|(share, values)| (&*share.field.live, values.len()));
+        batch.finish(call, sizes)?;
+        for (answer, share) in answers.iter_mut().zip(self.shares) {
+            answer.offsets = share.extents.map(|extents| extents.offsets);
         }
         Ok(answers)
+    }
+
+    fn ragged(&mut self) -> impl Iterator<Item = &mut Share<'a>> {
+        (self.shares.iter_mut()).filter(|share| share.field.is_ragged())
     }
 }
 

@@ -154,7 +154,15 @@ impl<'a> Extents<'a> {
     }
 
     /// Plans the rows whose offsets were read by `spans`, and gives their size.
-    fn add_enclosed(&mut self, batch: &mut Batch<'a>, spans: &[Span], memory: &'a Memory) -> usize {
+    fn add_enclosed<'b>(
+        &mut self,
+        batch: &mut Batch<'b>,
+        spans: &[Span],
+        memory: &'b Memory,
+    ) -> usize
+    where
+        'a: 'b,
+    {
         batch.begin(&self.live.values.targets, memory);
         self.enclosed.resize(self.ranks.len(), false);
         let (element_bytes, mut bytes) = (self.live.facts.schema.row_bytes(), 0);
@@ -170,22 +178,21 @@ impl<'a> Extents<'a> {
     }
 }
 
-/// Moves the values of `enclosure` to their places. For each leg of the plan that it came with,
-/// `extents` and `results` have an item.
-pub(super) fn place_enclosed<'a>(
-    batch: &mut Batch<'a>,
+/// Moves the values of `enclosure` to their places. `legs` has the extents and the result for each
+/// leg of pairs in the plan that it came with.
+pub(super) fn place_enclosed<'a: 'b, 'b>(
+    batch: &mut Batch<'b>,
     enclosure: &Enclosure,
-    extents: &mut [Extents<'a>],
-    results: &[&'a Memory],
+    legs: &mut [(&mut Extents<'a>, &'b Memory)],
 ) -> Result<()> {
     let mut bytes = 0;
     for spans in enclosure.pairs.chunk_by(|span, next| span.leg == next.leg) {
-        let leg = spans[0].leg as usize;
-        bytes += extents[leg].add_enclosed(batch, spans, results[leg]);
+        let (extents, result) = &mut legs[spans[0].leg as usize];
+        bytes += extents.add_enclosed(batch, spans, result);
     }
     match enclosure.pairs.first() {
         Some(first) if bytes != enclosure.values.len() => {
-            Err(damaged(extents[first.leg as usize].live, first.peer))
+            Err(damaged(legs[first.leg as usize].0.live, first.peer))
         }
         _ => batch.unpack(enclosure),
     }

@@ -64,7 +64,7 @@ impl RawArray {
         check_writable(out)?;
         let call = Call::begin(Kind::Read, &live, rows.count(), out.len());
         live.with_failover(|| {
-            let mut batch = Batch::new(&live.core, Direction::Read, rows.count());
+            let mut batch = Batch::new(&live.core, Direction::Read);
             batch.add_rows(&live, Source::for_reading(&live), rows, &runs, out)?;
             batch.finish(call, [(&*live, out.len())])
         })

@@ -114,7 +114,7 @@ impl Relay {
         let arrays = arrays.collect::<Result<Vec<_>>>()?;
         let mpi = session.core.communicator();
         let is_mpi_off_limits = mpi.is_some_and(|mpi| !mpi.allows_threads());
-        let mut plan = Plan::new(Direction::Read, count);
+        let mut plan = Plan::new(Direction::Read);
         for (leg, live) in legs().zip(&arrays) {
             let targets = live.column(leg[0].column).ok_or_else(damaged)?;
             plan.begin(targets, &room);

@@ -83,7 +83,7 @@ fn announcement(rows: u64, random: &mut fastrand::Rng) -> Announcement {
 fn plan<'a>(live: &'a Live, indices: &[i64], out: &'a Memory) -> Batch<'a> {
     let rows = Rows::List(indices.into());
     let runs = live.check(&rows, &[]).unwrap();
-    let mut batch = Batch::new(&live.core, Direction::Read, indices.len());
+    let mut batch = Batch::new(&live.core, Direction::Read);
     batch
         .add_rows(live, Source::Home, &rows, &runs, out)
         .unwrap();

@@ -22,7 +22,7 @@ impl RawArray {
             Rows::List(_) => Some(last_mentions(&live, rows)?),
             Rows::Stride(_) => None,
         };
-        let mut batch = Batch::new(&live.core, Direction::Write, rows.count());
+        let mut batch = Batch::new(&live.core, Direction::Write);
         for source in live.layout.copies().map(Source::Copy) {
             let Some(last) = &last else {
                 batch.add_rows(&live, source, rows, &runs, values)?;

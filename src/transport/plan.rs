@@ -60,11 +60,11 @@ pub(crate) struct Plan<'a> {
 }
 
 impl<'a> Plan<'a> {
-    pub fn new(direction: Direction, expected_spans: usize) -> Self {
+    pub fn new(direction: Direction) -> Self {
         Self {
             direction,
             legs: Vec::new(),
-            spans: Vec::with_capacity(expected_spans),
+            spans: Vec::new(),
             moved: 0,
             enclosures: RefCell::default(),
         }
@@ -112,6 +112,7 @@ impl<'a> Plan<'a> {
         assert!(local <= room);
         // Kept out of the list's memory, so that the loop runs in registers.
         let mut spans = std::mem::take(&mut self.spans);
+        spans.reserve(positions.len());
         let last = spans[self.moved..]
             .last()
             .filter(|last| (last.leg, last.local + last.len) == (leg, local));

@@ -175,7 +175,7 @@ impl Core {
         let stretches: Vec<_> = detour.spans.iter().map(stretch).collect();
         let is_read = plan.direction == Direction::Read;
         let travel = |block: &Memory, pieces: &[Piece]| {
-            let mut part = Plan::new(plan.direction, pieces.len());
+            let mut part = Plan::new(plan.direction);
             let mut leg = None;
             for piece in pieces {
                 let span = &detour.spans[piece.index];

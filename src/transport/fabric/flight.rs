@@ -61,7 +61,7 @@ impl Fabric {
         bytes: &[u8],
         deadline: &Deadline,
     ) -> Result<()> {
-        let plan = Plan::new(Direction::Write, 0);
+        let plan = Plan::new(Direction::Write);
         let asking = Asking::notification(peer, bytes);
         Flight::new(self, &plan, peers, OneSided::new(self, Vec::new()), asking).finish(deadline)
     }
