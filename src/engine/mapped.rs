@@ -7,7 +7,7 @@ use std::ptr::with_exposed_provenance;
 use super::Core;
 use crate::counters::Table;
 use crate::memory::Memory;
-use crate::transport::copy::{Belt, Conveyor, Pattern, Run};
+use crate::transport::copy::{Belt, Conveyor, Pattern, Run, prefetch};
 use crate::transport::enclosure::Pair;
 use crate::transport::{Direction, Leg, Piece, Plan, Targets, quarantine};
 
@@ -69,23 +69,23 @@ impl Core {
     ) -> (Vec<u32>, Vec<Pair>) {
         const BYTES: u64 = size_of::<Pair>() as u64;
         assert!(self.maps(targets));
-        let (entries, mut peers) = (targets.entries(), vec![0; places.len()]);
-        let addresses = places.zip(&mut peers).map(|((peer, offset), noted)| {
+        let entries = targets.entries();
+        let (mut peers, mut pairs) = (vec![0; places.len()], vec![[0; 2]; places.len()]);
+        for (((peer, offset), noted), pair) in places.zip(&mut peers).zip(&mut pairs) {
             let region = &entries[peer];
             assert!(offset.saturating_add(BYTES) <= region.len);
-            *noted = peer as u32;
-            [region.address + offset, 0]
-        });
-        let mut pairs: Vec<Pair> = addresses.collect();
-        // In a loop of its own, so that the processor waits for many at once.
-        for pair in &mut pairs {
-            // SAFETY: it lies inside a region that the targets keep mapped.
-            *pair = unsafe { with_exposed_provenance::<Pair>(pair[0] as usize).read_unaligned() };
+            (*noted, pair[0]) = (peer as u32, region.address + offset);
+            prefetch(with_exposed_provenance(pair[0] as usize));
         }
+        // While they are on their way.
         self.count_mapped(
             targets,
             peers.iter().map(|&peer| (peer as usize, 1, BYTES as usize)),
         );
+        for pair in &mut pairs {
+            // SAFETY: it is the address of a pair inside a region that the targets keep mapped.
+            *pair = unsafe { with_exposed_provenance::<Pair>(pair[0] as usize).read_unaligned() };
+        }
         (peers, pairs)
     }
 
