@@ -48,9 +48,19 @@ def _small_shards(job: Job) -> Shards:
 def _shard(job: Job, store: nw.Store) -> Iterator[Comparison]:
     small = _small_shards(job)
     large = Shards(job, ROW_BYTES, small.own.nbytes * 10)
-    cost = {}
-    for name, shards in ("small", small), ("large", large):
-        cost[name] = shards.compare({"": reading(store.add(name, shards.own), shards.buffer())})[""]
+
+    def of(name: str, shards: Shards) -> Stage:
+        read = reading(store.add(name, shards.own), shards.buffer())
+
+        def stage(drawn: Indices) -> Any:
+            indices = drawn * shards.rows // large.rows
+            work = read(indices)
+            return lambda: functools.partial(shards.check, indices[-1], work())
+
+        return stage
+
+    contenders = {"small": of("small", small), "large": of("large", large)}
+    cost = job.compare(contenders, large.draw, lambda _, check: check(), BATCH)
     yield "10x the shard", cost["large"], f"{small.own.nbytes / 2**20:.2g} MiB", cost["small"]
 
 
