@@ -78,10 +78,14 @@ impl Core {
             prefetch(with_exposed_provenance(pair[0] as usize));
         }
         // While they are on their way.
-        self.count_mapped(
-            targets,
-            peers.iter().map(|&peer| (peer as usize, 1, BYTES as usize)),
-        );
+        let copied = |&peer: &u32| Copied {
+            peer: peer as usize,
+            from: 0,
+            to: BYTES,
+            pieces: 1,
+            bytes: BYTES as usize,
+        };
+        self.count_mapped(targets, peers.iter().map(copied));
         for pair in &mut pairs {
             // SAFETY: it is the address of a pair inside a region that the targets keep mapped.
             *pair = unsafe { with_exposed_provenance::<Pair>(pair[0] as usize).read_unaligned() };
@@ -117,16 +121,17 @@ impl Core {
             local += len;
         }
         conveyor.drain();
-        // Neighbours count as one, as in a plan.
-        let mut sequel = (usize::MAX, 0);
-        let counted = pieces
-            .filter(|&(_, _, len)| len > 0)
-            .map(|(peer, remote, len)| {
-                let follows =
-                    std::mem::replace(&mut sequel, (peer, remote + len as u64)) == (peer, remote);
-                (peer, usize::from(!follows), len)
-            });
-        self.count_mapped(targets, counted);
+        let pieces = pieces.filter(|&(_, _, len)| len > 0);
+        self.count_mapped(
+            targets,
+            pieces.map(|(peer, remote, len)| Copied {
+                peer,
+                from: remote,
+                to: remote + len as u64,
+                pieces: 1,
+                bytes: len,
+            }),
+        );
         true
     }
 
@@ -147,9 +152,9 @@ impl Core {
         if !self.may_copy(targets, memory) {
             return None;
         }
-        let (entries, pieces) = (targets.entries(), pattern.offsets.len());
-        let reach = pattern.offsets.iter().max()?.saturating_add(pattern.len) as u64;
-        let row_bytes = pieces.checked_mul(pattern.len)?;
+        let (entries, Pattern { offsets, len }) = (targets.entries(), pattern);
+        let reach = offsets.iter().max()?.saturating_add(len) as u64;
+        let row_bytes = offsets.len().checked_mul(len)?;
         let end = row_bytes.checked_mul(rows.len())?.checked_add(local)?;
         assert!(memory.is_writable() && end <= memory.len());
         let address = |&(peer, start): &(usize, u64)| {
@@ -159,10 +164,17 @@ impl Core {
         let addresses: Vec<_> = rows.iter().map(address).collect();
         // SAFETY: as for the mapped spans in `transfer_on_host`.
         unsafe { pattern.copy(&addresses, memory.start().wrapping_add(local)) };
-        self.count_mapped(
-            targets,
-            rows.iter().map(|&(peer, _)| (peer, pieces, row_bytes)),
-        );
+        let is_gap = |pair: &&[usize]| pair[0] + len != pair[1];
+        let pieces = 1 + offsets.windows(2).filter(is_gap).count();
+        let (first, after_last) = (offsets[0], offsets[offsets.len() - 1] + len);
+        let copied = |&(peer, start): &(usize, u64)| Copied {
+            peer,
+            from: start + first as u64,
+            to: start + after_last as u64,
+            pieces,
+            bytes: row_bytes,
+        };
+        self.count_mapped(targets, rows.iter().map(copied));
         Some(end)
     }
 
@@ -171,14 +183,26 @@ impl Core {
         self.maps(targets) && memory.device().is_none() && quarantine::is_empty()
     }
 
-    /// Counts what was `copied`: each time a peer, its pieces and their bytes.
+    /// As the spans of a plan would be counted, in which neighbours have merged.
     #[inline(always)]
-    fn count_mapped(&self, targets: &Targets, copied: impl Iterator<Item = (usize, usize, usize)>) {
+    fn count_mapped(&self, targets: &Targets, copied: impl Iterator<Item = Copied>) {
         let mut sheet = self.counters.ledger().sheet();
-        let (all_pieces, all_bytes) = sheet.peers(Table::Any, targets.entries().len());
-        for (peer, pieces, bytes) in copied {
-            all_pieces[peer] += pieces as u64;
-            all_bytes[peer] += bytes as u64;
+        let (pieces, bytes) = sheet.peers(Table::Any, targets.entries().len());
+        let mut sequel = (usize::MAX, 0);
+        for row in copied {
+            pieces[row.peer] += (row.pieces - usize::from((row.peer, row.from) == sequel)) as u64;
+            bytes[row.peer] += row.bytes as u64;
+            sequel = (row.peer, row.to);
         }
     }
+}
+
+/// What was copied of one row.
+struct Copied {
+    peer: usize,
+    /// Where in the region its first piece begins, and its last one ends.
+    from: u64,
+    to: u64,
+    pieces: usize,
+    bytes: usize,
 }

@@ -10,11 +10,10 @@ use super::ring::Ring;
 use super::rows::{Rows, Runs, Stride};
 use crate::Result;
 use crate::counters::Kind;
-use crate::engine::{Core, Due, Job};
+use crate::engine::{Due, Job};
 
 /// Reads one batch after another, into a ring of buffers.
 pub struct Feed {
-    core: Arc<Core>,
     /// Each array, and what is taken of its rows.
     arrays: Vec<(RawArray, Runs)>,
     ring: Arc<Ring>,
@@ -31,7 +30,6 @@ impl Feed {
         let no_rows = Rows::Stride(Stride::run(0, 0));
         let checked = read::check(arrays.iter().map(field).collect(), &no_rows)?;
         Ok(Self {
-            core: checked[0].live.core.clone(),
             arrays: (arrays.into_iter().zip(checked))
                 .map(|((array, _), field)| (array, field.runs))
                 .collect(),
@@ -42,7 +40,7 @@ impl Feed {
     /// Whether a start returns at once, and does not itself read.
     #[inline]
     pub fn has_workers(&self) -> bool {
-        self.core.has_workers()
+        self.arrays[0].0.has_workers()
     }
 
     /// Starts a read of `rows` into host memory. A wrong index fails the job.
@@ -59,7 +57,7 @@ impl Feed {
         self.spawn(fields, rows)
     }
 
-    /// Starts a read of `fields`, of the same store, which stand in for its own.
+    /// Starts a read of `fields`, which stand in for its own.
     pub fn start_fields(
         &self,
         fields: Vec<Field>,
@@ -70,13 +68,16 @@ impl Feed {
 
     #[inline]
     fn spawn(&self, fields: Vec<Checked>, rows: Rows<'static>) -> Result<Job<Vec<Answer>>> {
-        let ring = self.ring.clone();
-        read::spawn(&self.core, Due::Later, fields, move |fields| {
+        // A slow read must not keep the other buffers of a feed that has been dropped.
+        let ring = Arc::downgrade(&self.ring);
+        read::spawn(Due::Later, fields, move |fields| {
             for field in &*fields {
                 rows.check(&field.live.facts.name, field.live.facts.len)?;
             }
-            ring.offer(fields);
-            fetch(Kind::Prefetch, fields, &rows).inspect(|answers| ring.keep(answers))
+            ring.upgrade().inspect(|ring| ring.offer(fields));
+            let answers = fetch(Kind::Prefetch, fields, &rows)?;
+            ring.upgrade().inspect(|ring| ring.keep(&answers));
+            Ok(answers)
         })
     }
 }

@@ -10,7 +10,7 @@ use super::counting::Call;
 use super::fetch::fetch;
 use super::rows::{Rows, Runs, Stride};
 use crate::counters::{Kind, Ticket};
-use crate::engine::{Core, Due, Job};
+use crate::engine::{Due, Job};
 use crate::memory::Memory;
 use crate::transport::Direction;
 use crate::{Error, Result};
@@ -78,9 +78,7 @@ pub fn read(fields: Vec<Field>, rows: &Rows<'_>) -> Result<Vec<Answer>> {
 
 /// Checks the arguments of [`read`], and leaves the rest to the store's threads.
 pub fn read_async(fields: Vec<Field>, rows: Rows<'static>, due: Due) -> Result<Job<Vec<Answer>>> {
-    let fields = check(fields, &rows)?;
-    let core = fields[0].live.core.clone();
-    spawn(&core, due, fields, move |fields| {
+    spawn(due, check(fields, &rows)?, move |fields| {
         fetch(Kind::Prefetch, fields, &rows)
     })
 }
@@ -88,11 +86,11 @@ pub fn read_async(fields: Vec<Field>, rows: Rows<'static>, due: Due) -> Result<J
 /// Leaves `read` to the store's threads, and counts the wait for it.
 #[inline]
 pub(super) fn spawn(
-    core: &Core,
     due: Due,
     mut fields: Vec<Checked>,
     read: impl Fn(&mut [Checked]) -> Result<Vec<Answer>> + Send + 'static,
 ) -> Result<Job<Vec<Answer>>> {
+    let core = fields[0].live.core.clone();
     let mut job = core.spawn_in_place(due, move || {
         // Taken out, so that even a panic lets go of the arrays and buffers.
         let mut held = std::mem::take(&mut fields);

@@ -95,8 +95,9 @@ def test_tiny_pieces_of_many_rows_arrive_and_are_counted(launch, path):
                         assert_same(x.read(4 * indices, part=part), whole[4 * indices, *part])
                         assert_ragged(r.read(indices, part=part), whole, offsets, indices, part)
             before = store.stats().peers[1]
-            x.read(range(100, 400), part=(slice(3), 7))
+            # The last byte of each line lies next to the first of the next.
+            x.read(range(150, 250), part=(slice(None), slice(None, None, 13)))
             after = store.stats().peers[1]
-            assert (after.pieces - before.pieces, after.bytes - before.bytes) == (600, 600)
+            assert (after.pieces - before.pieces, after.bytes - before.bytes) == (751, 1000)
 
     launch(body, 2, path=path)

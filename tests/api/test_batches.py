@@ -9,6 +9,7 @@ import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -149,6 +150,25 @@ def test_wrong_arguments_raise_at_the_call(store):
         x.batches(7)
     with pytest.raises(KeyError, match="y"):
         store.batches(["x", "y"], [])
+    store.remove("x")
+    with pytest.raises(nw.Error, match="removed"):
+        x.batches([])
+
+
+@pytest.mark.parametrize("path", ["tcp"], indirect=True)
+def test_batches_that_outlive_their_store_keep_none_of_its_sockets(launch, path):
+    def sockets():
+        return sum(entry.is_socket() for entry in Path("/proc/self/fd").iterdir())
+
+    def body(rank):
+        with rank.store() as store:
+            batches = store.add("x", WHOLE).batches([0, -1])
+            next(batches)
+        while_held = sockets()
+        del batches
+        return while_held - sockets()
+
+    assert launch(body, 2, path=path, isolated=True) == [0, 0]
 
 
 def test_leaving_early_lets_go_of_the_indices_and_holds_up_nothing(launch, path):
