@@ -158,8 +158,8 @@ class Store:
 
         `out` and `part` have one entry for each name, which may be None.
         """
-        if part is None and device is None and isinstance(names, (list, tuple)):
-            results = _native.read_whole([self[name] for name in names], indices, out)
+        if part is None and device is None:
+            results = _native.read_whole(self._arrays, names, indices, out)
             if results is not None:
                 return results
         fields, rows = self._fields(names, indices, out, part, device, stream, True)
