@@ -90,6 +90,35 @@ pub(crate) fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> Result<J
     thread.spawn(run).doing("start a thread")
 }
 
+/// Whether this thread, when it wakes, leaves a busy core to the thread that has it. Its share of
+/// the time stays the same, and so does any policy that the user has chosen.
+pub(crate) struct Patience {
+    has_default_policy: bool,
+    is_on: bool,
+}
+
+impl Patience {
+    pub fn of_this_thread() -> Self {
+        Self {
+            // SAFETY: it only asks about this thread.
+            has_default_policy: unsafe { libc::sched_getscheduler(0) } == libc::SCHED_OTHER,
+            is_on: false,
+        }
+    }
+
+    pub fn set(&mut self, is_on: bool) {
+        if std::mem::replace(&mut self.is_on, is_on) != is_on && self.has_default_policy {
+            let policy = if is_on {
+                libc::SCHED_BATCH
+            } else {
+                libc::SCHED_OTHER
+            };
+            // SAFETY: zero is the priority of both policies. A refusal only ever affects speed.
+            unsafe { libc::sched_setscheduler(0, policy, &std::mem::zeroed()) };
+        }
+    }
+}
+
 /// Waits for a thread that has been told to end, unless the caller is that thread.
 pub(crate) fn join(thread: Option<JoinHandle<()>>) {
     if let Some(thread) = thread

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::counters::Ticket;
-use crate::process::{self, Birthplace};
+use crate::process::{self, Birthplace, Patience};
 use crate::{Deadline, Error, Result};
 
 /// Enough to keep a NIC busy while another batch waits for a stream or a slow peer.
@@ -235,6 +235,7 @@ impl Workers {
     }
 
     fn serve(&self) {
+        let mut patience = Patience::of_this_thread();
         let mut queue = self.queue.lock();
         let mut idle_since = Instant::now();
         loop {
@@ -244,7 +245,13 @@ impl Workers {
                 if !queue.tasks.is_empty() {
                     self.work.notify_one();
                 }
-                MutexGuard::unlocked(&mut queue, move || task.run());
+                let reads_ahead = queue.reads_ahead;
+                MutexGuard::unlocked(&mut queue, || {
+                    task.run();
+                    drop(task);
+                    // Pushing the loop aside to read ahead of it would hide nothing.
+                    patience.set(reads_ahead);
+                });
                 idle_since = Instant::now();
                 queue.pace.last_end = idle_since;
             } else if queue.closed || idle_since.elapsed() >= IDLE_LIFE {

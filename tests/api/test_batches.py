@@ -242,6 +242,26 @@ def test_batches_that_are_ahead_arrive_although_their_array_is_removed(store, pa
         next(batches)
 
 
+@pytest.mark.parametrize(
+    ("chosen", "expected"), [(os.SCHED_OTHER, os.SCHED_BATCH), (os.SCHED_IDLE, os.SCHED_IDLE)]
+)
+def test_workers_give_way_to_the_loop_unless_the_user_chose_a_policy(launch, chosen, expected):
+    def policies():
+        threads = Path("/proc/self/task").iterdir()
+        workers = [it for it in threads if "nearwire-worker" in (it / "comm").read_text()]
+        return {os.sched_getscheduler(int(worker.name)) for worker in workers}
+
+    def body(rank):
+        os.sched_setscheduler(0, chosen, os.sched_param(0))
+        with rank.store() as store:
+            for _ in store.add("x", WHOLE).batches(range(40), prefetch=1):
+                time.sleep(0.005)
+            return policies()
+
+    [found] = launch(body, 1, isolated=True)
+    assert expected in found <= {chosen, expected}
+
+
 def test_threads_that_share_batches_get_each_once(store):
     batches = store.add("x", np.arange(2000)).batches(range(2000))
     with ThreadPoolExecutor(4) as pool:
