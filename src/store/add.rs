@@ -1,5 +1,6 @@
 //! Adding an array: each rank prepares its shard, and all learn of each other's.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
@@ -49,6 +50,8 @@ pub(super) struct Announcement {
     pub rows: u64,
     pub values: Exposed,
     pub offsets: Option<Exposed>,
+    /// Equal for two shards of a rank only if their offsets are.
+    pub offsets_digest: u64,
 }
 
 /// This rank's shard, served but not yet known to anyone.
@@ -135,6 +138,8 @@ impl Session {
             }
             None => shard.count,
         };
+        let mut digest = DefaultHasher::new();
+        shard.offsets.hash(&mut digest);
         let prepared = Prepared {
             values: self.core.mirrored(match shard.content {
                 Content::Copied(memory) => self.core.expose_copy(&memory)?,
@@ -151,6 +156,7 @@ impl Session {
             rows,
             values: prepared.values.exposed().clone(),
             offsets: prepared.offsets.as_ref().map(|own| own.exposed().clone()),
+            offsets_digest: digest.finish(),
         };
         Ok((prepared, announcement))
     }
@@ -167,7 +173,7 @@ impl Live {
         announcements: impl Iterator<Item = Result<Announcement>>,
     ) -> Result<Self> {
         let mut values = Targets::new(peers);
-        let mut offsets = None;
+        let (mut offsets, mut digest) = (None, DefaultHasher::new());
         let mut rows = Vec::with_capacity(peers.len());
         let mut agreed: Option<(Schema, String)> = None;
         let mut has_rows = false;
@@ -189,6 +195,7 @@ impl Live {
                 offsets
                     .get_or_insert_with(|| Targets::new(peers))
                     .push(exposed);
+                digest.write_u64(shard.offsets_digest);
             }
         }
         let (schema, note) = (agreed.filter(|_| rows.len() == peers.len())).ok_or_else(mismatch)?;
@@ -210,6 +217,7 @@ impl Live {
             layout,
             values: column(values)?,
             offsets: offsets.map(column).transpose()?,
+            offsets_digest: digest.finish(),
             core: core.clone(),
             counted_as: core.counters.array(name),
         })

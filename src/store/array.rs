@@ -61,6 +61,8 @@ pub(super) struct Live {
     pub values: Column,
     /// For each rank, one more `u64` than it has rows: where each row starts in its values.
     pub offsets: Option<Column>,
+    /// Equal for ragged arrays of one store whose offsets are the same on every rank.
+    pub offsets_digest: u64,
     pub core: Arc<Core>,
     pub counted_as: ArrayKey,
 }

@@ -24,6 +24,7 @@ pub(super) fn fetch(kind: Kind, fields: &[Checked], rows: &Rows<'_>) -> Result<V
     first.with_failover(|| {
         let share = |field| Share {
             field,
+            twin: None,
             extents: None,
             early: None,
         };
@@ -48,6 +49,8 @@ struct Fetch<'a> {
 /// A field, and what the first flight brought for it.
 struct Share<'a> {
     field: &'a Checked,
+    /// An earlier field whose offsets serve for it too, as those of a graph's nodes do.
+    twin: Option<usize>,
     /// Where its rows lie, if they are ragged.
     extents: Option<Extents<'a>>,
     /// Its fixed rows.
@@ -55,26 +58,44 @@ struct Share<'a> {
 }
 
 impl<'a> Fetch<'a> {
-    /// The first flight, if any rows are ragged. If owners may enclose all ragged values it can be
-    /// the only one, so fixed rows go with it.
+    /// Finds the extents of every ragged field.
     fn locate(&mut self) -> Result<Vec<Enclosure>> {
-        let (rows, source, fields) = (self.rows, self.source, self.shares.len());
+        // A plan has room for all enclosed rows at once.
+        let welcome = self.rows.count().saturating_mul(self.shares.len()) < MOST_SPANS
+            && self.wanted().all(|share| share.field.may_be_enclosed());
+        // Owners enclose the values of an array only with its own offsets.
+        for at in (1..self.shares.len()).filter(|_| !welcome) {
+            let field = self.shares[at].field;
+            self.shares[at].twin =
+                (self.shares[..at].iter()).position(|it| it.field.is_twin(field));
+        }
+        let enclosures = self.read_offsets(welcome)?;
+        for at in 1..self.shares.len() {
+            let Share { field, twin, .. } = self.shares[at];
+            if let Some(extents) = twin.and_then(|twin| self.shares[twin].extents.as_ref()) {
+                self.shares[at].extents = Some(extents.of_twin(&field.live)?);
+            }
+        }
+        Ok(enclosures)
+    }
+
+    /// The first flight, if one is needed. If all ragged values are `welcome` it can be the only
+    /// one, so fixed rows go with it.
+    fn read_offsets(&mut self, welcome: bool) -> Result<Vec<Enclosure>> {
+        let (rows, source) = (self.rows, self.source);
         if let (Source::Home, Rows::List(list)) = (source, rows)
-            && (self.ragged()).all(|share| ragged::are_mapped(&share.field.live))
+            && (self.wanted()).all(|share| ragged::are_mapped(&share.field.live))
         {
-            for share in self.ragged() {
+            for share in self.wanted() {
                 share.extents = Some(Extents::of_mapped(&share.field.live, list)?);
             }
             return Ok(Vec::new());
         }
-        let pairs = self.ragged().map(|_| ragged::room_for_pairs(rows));
+        let pairs = self.wanted().map(|_| ragged::room_for_pairs(rows));
         let pairs = pairs.collect::<Result<Vec<_>>>()?;
         if pairs.is_empty() {
             return Ok(Vec::new());
         }
-        // A plan has room for all enclosed rows at once.
-        let welcome = rows.count().saturating_mul(fields) < MOST_SPANS
-            && self.ragged().all(|share| share.field.may_be_enclosed());
         for Share { field, early, .. } in &mut self.shares {
             if welcome && !field.is_ragged() && field.is_on_hosts() {
                 *early = Some(field.settle(rows.count())?);
@@ -83,7 +104,7 @@ impl<'a> Fetch<'a> {
         let mut batch = Batch::new(self.core, Direction::Read);
         let mut owners = Vec::with_capacity(pairs.len());
         // First, so that the number of an enclosure's leg is that of its ragged field.
-        for (share, pairs) in self.ragged().zip(&pairs) {
+        for (share, pairs) in self.wanted().zip(&pairs) {
             let wanted = (&*share.field.live, source, rows);
             owners.push(ragged::add_pairs(&mut batch, wanted, pairs, welcome)?);
         }
@@ -94,7 +115,7 @@ impl<'a> Fetch<'a> {
         }
         batch.flush()?;
         let enclosures = batch.plan.enclosures.take();
-        for ((share, ranks), pairs) in self.ragged().zip(owners).zip(&pairs) {
+        for ((share, ranks), pairs) in self.wanted().zip(owners).zip(&pairs) {
             share.extents = Some(Extents::new(&share.field.live, ranks, pairs.to_vec()?)?);
         }
         Ok(enclosures)
@@ -137,14 +158,21 @@ impl<'a> Fetch<'a> {
         Ok(answers)
     }
 
-    fn ragged(&mut self) -> impl Iterator<Item = &mut Share<'a>> {
-        (self.shares.iter_mut()).filter(|share| share.field.is_ragged())
+    /// Those whose offsets have to be read.
+    fn wanted(&mut self) -> impl Iterator<Item = &mut Share<'a>> {
+        (self.shares.iter_mut()).filter(|share| share.field.is_ragged() && share.twin.is_none())
     }
 }
 
 impl Checked {
     fn is_ragged(&self) -> bool {
         self.live.offsets.is_some()
+    }
+
+    fn is_twin(&self, other: &Self) -> bool {
+        self.is_ragged()
+            && other.is_ragged()
+            && self.live.offsets_digest == other.live.offsets_digest
     }
 
     fn is_on_hosts(&self) -> bool {

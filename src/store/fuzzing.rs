@@ -56,6 +56,7 @@ fn shard(rows: u64, ragged: bool) -> Announcement {
         rows,
         values: region(rows * 8),
         offsets: ragged.then(|| region(rows * 8 + 8)),
+        offsets_digest: rows,
     }
 }
 

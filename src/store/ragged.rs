@@ -110,6 +110,11 @@ impl<'a> Extents<'a> {
         })
     }
 
+    /// Those of the same rows in `live`, which has the same offsets.
+    pub fn of_twin(&self, live: &'a Live) -> Result<Self> {
+        Self::new(live, self.ranks.clone(), self.pairs.clone())
+    }
+
     /// How many elements the rows have in all.
     pub fn elements(&self) -> usize {
         self.offsets[self.ranks.len()] as usize

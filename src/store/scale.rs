@@ -77,6 +77,7 @@ fn announcement(rows: u64, random: &mut fastrand::Rng) -> Announcement {
             keys: vec![random.u32(100..).into()],
         },
         offsets: None,
+        offsets_digest: 0,
     }
 }
 

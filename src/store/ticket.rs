@@ -44,6 +44,7 @@ pub(super) struct ArrayRecord {
     schema: Schema,
     note: String,
     home: usize,
+    offsets_digest: u64,
     /// Each rank's number of rows, values and offsets.
     shards: Vec<(u64, Exposed, Option<Exposed>)>,
 }
@@ -74,6 +75,7 @@ impl ArrayRecord {
         Self {
             schema: live.facts.schema.clone(),
             note: live.facts.note.clone(),
+            offsets_digest: live.offsets_digest,
             home: live.layout.copies().next().unwrap_or(0),
             shards: (0..live.values.targets.peers().len()).map(shard).collect(),
         }
@@ -142,6 +144,7 @@ impl Ticket<'_> {
                 rows,
                 values,
                 offsets,
+                offsets_digest: record.offsets_digest,
             })
         });
         let copy = (session.width, record.home);

@@ -101,3 +101,30 @@ def test_tiny_pieces_of_many_rows_arrive_and_are_counted(launch, path):
             assert (after.pieces - before.pieces, after.bytes - before.bytes) == (751, 1000)
 
     launch(body, 2, path=path)
+
+
+def test_arrays_share_the_read_of_their_offsets_only_if_every_ranks_are_the_same(launch, path):
+    def body(rank):
+        random = np.random.default_rng(9)
+        lengths = random.integers(1, 5, 60)
+        # They differ in rank 2 alone, and not in its total.
+        other = np.concatenate([lengths[:40], lengths[:39:-1]])
+        first, last = BOUNDS[rank.rank : rank.rank + 2]
+        arrays = {}
+        with rank.store() as store:
+            for name, each, width in ("a", lengths, 2), ("b", other, 3), ("c", lengths, 4):
+                offsets = np.concatenate([[0], np.cumsum(each)])
+                arrays[name] = random.random((offsets[-1], width)), offsets
+                own = offsets[first : last + 1]
+                store.add_ragged(name, arrays[name][0][own[0] : own[-1]], own - own[0])
+            for indices in [random.integers(60, size=30), slice(None, None, -1), []]:
+                for part in (), (slice(1),):
+                    found = store.read(list(arrays), indices, part=[part] * 3)
+                    for pair, array in zip(found, arrays.values(), strict=True):
+                        assert_ragged(pair, *array, indices, part)
+            before = store.stats().peers[2].bytes
+            store.read(list(arrays), [45], part=[0] * 3)
+            values = 8 * (2 * lengths[45] + other[45])
+            return store.stats().peers[2].bytes - before - values
+
+    assert launch(body, 3, path=path) == [2 * 16] * 3

@@ -157,6 +157,7 @@ impl Publication {
                 rows: rows.end - rows.start,
                 values: regions[0].exposed().clone(),
                 offsets: regions.get(1).map(|offsets| offsets.exposed().clone()),
+                offsets_digest: live.offsets_digest,
             }))
         });
         let all = session.control.all_gather(&what, mine)?;
