@@ -91,7 +91,7 @@ pub(crate) fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> Result<J
 }
 
 /// Whether this thread, when it wakes, leaves a busy core to the thread that has it. Its share of
-/// the time stays the same, and so does any policy that the user has chosen.
+/// the time stays the same, and so does any other policy than the default that it began with.
 pub(crate) struct Patience {
     has_default_policy: bool,
     is_on: bool,

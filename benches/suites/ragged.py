@@ -28,6 +28,7 @@ FIXED = "fixed rows"
 LARGEST_ROW = 12_800
 
 # Small molecules. For each field: its elements for an atom, and an element's 8-byte words.
+# As in any graph, the fields of nodes have the same offsets, and so have those of edges.
 FEWEST_ATOMS, MOST_ATOMS = 9, 29
 GRAPH_FIELDS = {"features": (1, 6), "positions": (1, 3), "bonds": (2, 2), "bond_features": (2, 2)}
 GRAPH_BYTES = (FEWEST_ATOMS + MOST_ATOMS) * 4 * sum(n * words for n, words in GRAPH_FIELDS.values())

@@ -159,6 +159,7 @@ class Store:
         `out` and `part` have one entry for each name, which may be None.
         """
         if part is None and device is None:
+            self._check_open()
             results = _native.read_whole(self._arrays, names, indices, out)
             if results is not None:
                 return results

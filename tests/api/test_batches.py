@@ -242,11 +242,10 @@ def test_batches_that_are_ahead_arrive_although_their_array_is_removed(store, pa
         next(batches)
 
 
-@pytest.mark.parametrize(
-    ("chosen", "expected"), [(os.SCHED_OTHER, os.SCHED_BATCH), (os.SCHED_IDLE, os.SCHED_IDLE)]
-)
-def test_workers_give_way_to_the_loop_unless_the_user_chose_a_policy(launch, chosen, expected):
+@pytest.mark.parametrize("chosen", [os.SCHED_OTHER, os.SCHED_BATCH])
+def test_workers_give_way_to_a_loop_and_then_return_to_the_users_policy(launch, chosen):
     def policies():
+        time.sleep(0.005)
         threads = Path("/proc/self/task").iterdir()
         workers = [it for it in threads if "nearwire-worker" in (it / "comm").read_text()]
         return {os.sched_getscheduler(int(worker.name)) for worker in workers}
@@ -254,12 +253,14 @@ def test_workers_give_way_to_the_loop_unless_the_user_chose_a_policy(launch, cho
     def body(rank):
         os.sched_setscheduler(0, chosen, os.sched_param(0))
         with rank.store() as store:
-            for _ in store.add("x", WHOLE).batches(range(40), prefetch=1):
-                time.sleep(0.005)
-            return policies()
+            x = store.add("x", WHOLE)
+            assert any(os.SCHED_BATCH in policies() for _ in x.batches([0] * 2000, prefetch=1))
+            for _ in range(10):
+                x.read_async(0).wait(60)
+            reads = (x.read_async(0).wait(60) for _ in range(2000))
+            assert any(policies() == {chosen} for _ in reads)
 
-    [found] = launch(body, 1, isolated=True)
-    assert expected in found <= {chosen, expected}
+    launch(body, 1, isolated=True)
 
 
 def test_threads_that_share_batches_get_each_once(store):

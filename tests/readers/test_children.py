@@ -222,6 +222,47 @@ def test_a_child_reads_a_shard_that_the_provider_keeps_from_forks(launch, path):
     launch(job, 2, path=path, isolated=True)
 
 
+def test_outsiders_tell_ragged_arrays_with_different_offsets_apart(start, place):
+    def check(read):
+        (first, _), (second, offsets) = read([2, 0])
+        assert (first.tolist(), second.tolist(), offsets.tolist()) == ([2, 2], [5, 0, 1], [0, 1, 3])
+
+    def worker(talk, ticket):
+        arrays = pickle.loads(ticket)
+        # As a dataset reads them. A worker has no store of its own.
+        check(lambda rows: nw._native.read_whole(arrays, list(arrays), rows, None))
+
+    def publisher(rank):
+        with rank.store() as store:
+            other = store.add_ragged("other", np.arange(63), [0, 2, *range(5, 64)])
+            Child(worker, pickle.dumps({"r": add_ragged(store), "other": other})).result()
+            store.publish(place)
+            store.wait_for_readers(1)
+
+    def reader(rank):
+        with attach(rank, place) as store:
+            check(lambda rows: store.read(["r", "other"], rows))
+
+    jobs = [start(publisher, 1), start(reader, 1)]
+    for job in jobs:
+        job.wait()
+
+
+def test_a_forked_child_cannot_read_a_store_that_it_has_closed(launch):
+    def child(talk, store):
+        store.close()
+        with pytest.raises(nw.Error, match="closed"):
+            store.read(["x"], [0])
+
+    def job(rank):
+        with rank.store() as store:
+            x = add_rows(store)
+            Child(child, store).result()
+            check_rows(x)
+
+    launch(job, 1)
+
+
 def test_a_forked_child_cannot_write(launch):
     def child(talk, x):
         with pytest.raises(nw.Error, match="can only read"):
