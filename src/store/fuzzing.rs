@@ -28,7 +28,7 @@ pub(crate) const RECORDS: Parser = Parser {
             wire::encode(&Hello::new(&settings(), &Solo)),
             wire::encode(&Errand::Array(1)),
             wire::encode(&(2, vec![card()], [1u64].as_slice())),
-            wire::encode(&(shard(0, true).schema, "note", 0, shards)),
+            wire::encode(&(shard(0, true).schema, "note", 0, 7u64, shards)),
         ]
     },
 };
