@@ -9,7 +9,6 @@ use crate::blocking::{blocking, blocking_unless, duration};
 use crate::errors::raise;
 use crate::feed::Feed;
 use crate::handle::Handle;
-use crate::log;
 use crate::memory::PyMemory;
 use crate::rows::{self, Steps};
 
@@ -98,10 +97,7 @@ pub(crate) fn wait<T: Clone + Send>(
     seconds: Option<f64>,
 ) -> PyResult<T> {
     let timeout = seconds.map(duration).transpose()?;
-    if let Some(outcome) = (!log::has_records()).then(|| job.outcome()).flatten() {
-        return outcome.map_err(raise);
-    }
-    let outcome = blocking(py, || job.wait(timeout))?;
+    let outcome = blocking_unless(job.is_done(), py, || job.wait(timeout))?;
     let outcome = outcome.unwrap_or_else(|| {
         let waited = seconds.unwrap_or(f64::INFINITY);
         Err(Error::Timeout {

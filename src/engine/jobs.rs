@@ -83,7 +83,7 @@ impl<T: Clone + Send> Job<T> {
 
     /// How it ended, if it has. That counts as a wait of no length.
     #[inline]
-    pub fn outcome(&self) -> Option<Result<T>> {
+    fn outcome(&self) -> Option<Result<T>> {
         let outcome = match &*self.stage()? {
             Stage::Ended(outcome) => outcome.clone(),
             _ => return None,
